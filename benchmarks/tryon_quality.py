@@ -17,10 +17,10 @@ from torch import Tensor
 from benchmarks.command import run
 from mmvto_fast.bench.rows import Row
 from mmvto_fast.data import Procedural, collate
-from mmvto_fast.data.layout import Sleeve
-from mmvto_fast.data.photos import Part
+from mmvto_fast.data.layout.questions import Sleeve
 from mmvto_fast.data.preprocess import framed, prepare
-from mmvto_fast.data.scene import Scene
+from mmvto_fast.data.preprocess.photos import Part
+from mmvto_fast.data.procedural.scene import Scene
 from mmvto_fast.data.sheet import grid, to_picture
 from mmvto_fast.training.finetune import finetune_person
 from mmvto_fast.tryon import PersonFeatures, Sampling, TryOnPipeline

@@ -12,7 +12,7 @@ from mmvto_fast.model.precision import PRECISIONS
 from mmvto_fast.nn.execution import MODEL_BACKENDS, RECOMPUTE_LEVELS
 
 if TYPE_CHECKING:
-    from mmvto_fast.data.subjects import Person
+    from mmvto_fast.data.sources.subjects import Person
 
 
 def parse_resolution(text: str) -> tuple[int, int]:

@@ -50,7 +50,7 @@ def sample(
 
     from mmvto_fast.data import Batch, open_dataset, parse_layout
     from mmvto_fast.data.results import ONE_PERSON
-    from mmvto_fast.data.sources import PROCEDURAL
+    from mmvto_fast.data.sources.opening import PROCEDURAL
     from mmvto_fast.diffusion.sampling import check_seeds
     from mmvto_fast.measure.environment import environment
     from mmvto_fast.training.recipe import default_micro_batch

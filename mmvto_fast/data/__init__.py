@@ -1,14 +1,14 @@
 """Training data: readers, the preprocessing that they share, and drawn figures that need no download."""
 
 from mmvto_fast.data.batch import Batch, Example, ExampleDataset, collate
-from mmvto_fast.data.captions import layout_caption
 from mmvto_fast.data.errors import DataError, NoSuchSplit
-from mmvto_fast.data.layout import Layout, overlaid
-from mmvto_fast.data.layout_text import parse_layout
-from mmvto_fast.data.listing import FileDataset
-from mmvto_fast.data.procedural import Procedural
+from mmvto_fast.data.layout.captions import layout_caption
+from mmvto_fast.data.layout.questions import Layout, overlaid
+from mmvto_fast.data.layout.text import parse_layout
+from mmvto_fast.data.procedural.dataset import Procedural
 from mmvto_fast.data.sheet import contact_sheet
-from mmvto_fast.data.sources import open_dataset
+from mmvto_fast.data.sources.listing import FileDataset
+from mmvto_fast.data.sources.opening import open_dataset
 
 __all__ = [
     "Batch",

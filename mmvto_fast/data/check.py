@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from mmvto_fast.data.batch import PAIRED_SPLITS, SPLITS, Example
 from mmvto_fast.data.errors import DataError, NoSuchSplit
-from mmvto_fast.data.listing import Listing
-from mmvto_fast.data.loading import load
-from mmvto_fast.data.procedural import Procedural
-from mmvto_fast.data.sources import PROCEDURAL, open_listing
+from mmvto_fast.data.procedural.dataset import Procedural
+from mmvto_fast.data.sources.listing import Listing
+from mmvto_fast.data.sources.loading import load
+from mmvto_fast.data.sources.opening import PROCEDURAL, open_listing
 
 SHOWN_A_SPLIT = 4
 

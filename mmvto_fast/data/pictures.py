@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mmvto_fast.data.errors import blaming
-from mmvto_fast.data.ground import off_plain_ground
-from mmvto_fast.data.photos import GarmentPhoto, Labels, Mask, Part
+from mmvto_fast.data.preprocess.ground import off_plain_ground
+from mmvto_fast.data.preprocess.photos import GarmentPhoto, Labels, Mask, Part
 
 MASK_THRESHOLD = 128  # masks come as JPEGs, with every grey level
 # Admits a 50-megapixel camera. Sides are bounded rather than the area, because framing pads a thin picture out.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from mmvto_fast.data.layout import Layout
+from mmvto_fast.data.layout.questions import Layout
 
 
 class PersonFiles(NamedTuple):

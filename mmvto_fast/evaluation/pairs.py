@@ -10,13 +10,13 @@ from torch.utils.data import Dataset
 
 from mmvto_fast.data.batch import PAIRED_SPLITS, ExampleDataset
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.folders import PICTURE_EXTENSIONS, Folders
-from mmvto_fast.data.framing import Box, Frame
-from mmvto_fast.data.listing import MISSING_FILES_SHOWN, FileDataset
-from mmvto_fast.data.photos import GREY
 from mmvto_fast.data.pictures import read_picture
+from mmvto_fast.data.preprocess.framing import Box, Frame
+from mmvto_fast.data.preprocess.photos import GREY
 from mmvto_fast.data.results import DESCRIPTION_FILE, ONE_PERSON, PICTURES_FOLDER, picture_path, read_description
-from mmvto_fast.data.sources import PROCEDURAL, open_dataset
+from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
+from mmvto_fast.data.sources.listing import MISSING_FILES_SHOWN, FileDataset
+from mmvto_fast.data.sources.opening import PROCEDURAL, open_dataset
 
 
 class Pairs(Dataset[tuple[Tensor, Tensor]]):

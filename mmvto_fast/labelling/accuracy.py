@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, mode
 
-from mmvto_fast.data.layout import COMPLETE_LAYOUTS, Layout, agrees
+from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, Layout, agrees
 from mmvto_fast.labelling.labeller import Labeller
 from mmvto_fast.labelling.samples import Sample
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import NamedTuple
 
-from mmvto_fast.data.captions import layout_caption
-from mmvto_fast.data.layout import COMPLETE_LAYOUTS, Layout, agrees
+from mmvto_fast.data.layout.captions import layout_caption
+from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, Layout, agrees
 
 
 class Fork(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from mmvto_fast.data.layout import Layout
+from mmvto_fast.data.layout.questions import Layout
 from mmvto_fast.labelling.accuracy import ALL, held_out_accuracy, majority_accuracy
 from mmvto_fast.labelling.labeller import Labeller
 from mmvto_fast.labelling.samples import Sample, Samples

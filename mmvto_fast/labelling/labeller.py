@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mmvto_fast.data.layout import Layout
+from mmvto_fast.data.layout.questions import Layout
 from mmvto_fast.labelling.caption_tree import CaptionTree
 from mmvto_fast.labelling.feature_cache import CACHEABLE_MODELS, FeatureCache
 

@@ -13,15 +13,15 @@ from PIL import Image
 
 from mmvto_fast.data.batch import PAIRED_SPLITS, SPLITS
 from mmvto_fast.data.errors import DataError, NoSuchSplit
-from mmvto_fast.data.folders import Folders
-from mmvto_fast.data.framing import Box, Frame
-from mmvto_fast.data.layout import Layout, is_consistent
-from mmvto_fast.data.manifest import VERSION, Manifest
-from mmvto_fast.data.photos import GREY
+from mmvto_fast.data.layout.questions import Layout, is_consistent
 from mmvto_fast.data.pictures import read_parse_map, read_picture
+from mmvto_fast.data.preprocess.framing import Box, Frame
+from mmvto_fast.data.preprocess.photos import GREY
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
-from mmvto_fast.data.schemes import SCHEMES
-from mmvto_fast.data.sources import open_listing
+from mmvto_fast.data.sources.folders import Folders
+from mmvto_fast.data.sources.manifest import VERSION, Manifest
+from mmvto_fast.data.sources.opening import open_listing
+from mmvto_fast.data.sources.schemes import SCHEMES
 
 PATH_KEYS = ("image", "mask", "parse_map", "keypoints")
 

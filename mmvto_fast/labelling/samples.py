@@ -10,9 +10,9 @@ from typing import NamedTuple
 from PIL import Image
 
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.layout import Layout
-from mmvto_fast.data.procedural import Procedural
-from mmvto_fast.data.sources import PROCEDURAL
+from mmvto_fast.data.layout.questions import Layout
+from mmvto_fast.data.procedural.dataset import Procedural
+from mmvto_fast.data.sources.opening import PROCEDURAL
 from mmvto_fast.labelling.rows import read_photo, read_rows
 
 DRAWN_TRAINING_PHOTOS = 1500  # as many as the paper had labelled

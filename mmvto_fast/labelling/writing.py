@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.layout import Layout
+from mmvto_fast.data.layout.questions import Layout
 from mmvto_fast.data.records import PersonFiles
-from mmvto_fast.data.sources import PROCEDURAL
+from mmvto_fast.data.sources.opening import PROCEDURAL
 from mmvto_fast.labelling.accuracy import PREDICTION_BATCH
 from mmvto_fast.labelling.labeller import Labeller
 from mmvto_fast.labelling.rows import Row, fields_seen_from, read_photo, read_rows

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -14,6 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mmvto_fast.model.config import UDiTConfig
+
+if TYPE_CHECKING:
+    from mmvto_fast.model.udit import UDiT
+
+_Model = TypeVar("_Model", bound="UDiT")
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
@@ -99,3 +104,15 @@ def read_weights(folder: Folder, expected: Mapping[str, Tensor], device: torch.d
                 f"and is {stored.get(name, 'absent')}"
             )
     return weights
+
+
+def save_model(model: "UDiT", folder: Folder, extra: Mapping[str, Any] | None) -> None:
+    save(folder, model.config, model.state_dict(), extra)
+
+
+def load_model(build: Callable[[UDiTConfig], _Model], folder: Folder, device: torch.device | str) -> _Model:
+    config = read_config(folder)
+    with torch.device("meta"):
+        model = build(config)
+    model.load_state_dict(read_weights(folder, model.state_dict(), device), assign=True)
+    return model

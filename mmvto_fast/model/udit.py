@@ -17,6 +17,7 @@ from mmvto_fast.model.conditions import GARMENT_KINDS, LAYOUT_ANSWER_COUNTS, Con
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.dit import DiT
 from mmvto_fast.model.encodings import positions, sinusoidal
+from mmvto_fast.model.trained_on import TrainedOn
 from mmvto_fast.model.unet import ConditionEncoder, Decoder, Encoder
 from mmvto_fast.nn.dit_block import Context, KeysAndValues
 from mmvto_fast.nn.execution import Switchable
@@ -60,6 +61,7 @@ class UDiT(Switchable):
     def __init__(self, config: UDiTConfig, backend: str = "auto", recompute: str = "cheap") -> None:
         super().__init__()
         self.config = config
+        self.trained_on: TrainedOn | None = None  # unknown, unless it is loaded from a run that recorded it
         width = config.embedding_width
         self.time_embedding = nn.Linear(width, width)
         self.layout_embeddings = nn.ModuleList(nn.Linear(width, width) for _ in LAYOUT_ANSWER_COUNTS)
@@ -133,7 +135,7 @@ class UDiT(Switchable):
 
     def save_pretrained(self, folder: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write `config.json`, with any `extra` entries, and `model.safetensors`."""
-        storage.save(folder, self.config, self.state_dict(), extra)
+        storage.save_model(self, folder, extra)
 
     @classmethod
     def from_pretrained(
@@ -145,11 +147,7 @@ class UDiT(Switchable):
         device: torch.device | str = "cpu",
     ) -> UDiT:
         """Load what `save_pretrained` or `mmvto-fast train` wrote."""
-        config = storage.read_config(folder)
-        with torch.device("meta"):
-            model = cls(config, backend, recompute)
-        model.load_state_dict(storage.read_weights(folder, model.state_dict(), device), assign=True)
-        return model
+        return storage.load_model(lambda config: cls(config, backend, recompute), folder, device)
 
     def _in_dit_order(self, features: Features) -> Features:
         """The reference reads every slot in order. The index -1 takes a row of zeros."""

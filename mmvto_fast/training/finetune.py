@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mmvto_fast.data import Example, ExampleDataset, Layout, collate
 from mmvto_fast.data.batch import to_signed_unit
-from mmvto_fast.data.subjects import Person, open_person
+from mmvto_fast.data.sources.subjects import Person, open_person
 from mmvto_fast.diffusion.loss import LossSpace, diffusion_loss
 from mmvto_fast.diffusion.sampling import Sampling
 from mmvto_fast.model.conditions import GARMENT_KINDS

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mmvto_fast.data.sources import PROCEDURAL
+from mmvto_fast.data.sources.opening import PROCEDURAL
 from mmvto_fast.model import storage
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.training.recipe import Recipe, Stage, check_setting

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from mmvto_fast.data import DataError, Example, ExampleDataset, Layout, collate
-from mmvto_fast.data.parsing import parse_try_on
-from mmvto_fast.data.photos import PersonPhoto
 from mmvto_fast.data.preprocess import framed, prepare
+from mmvto_fast.data.preprocess.parsing import parse_try_on
+from mmvto_fast.data.preprocess.photos import PersonPhoto
 from mmvto_fast.data.sheet import to_picture
-from mmvto_fast.data.subjects import person_of
+from mmvto_fast.data.sources.subjects import person_of
 from mmvto_fast.diffusion.sampling import SEED_LIMIT, Sampling
 from mmvto_fast.tryon import TryOnPipeline
 

@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from mmvto_fast.data import Example, Layout, collate, overlaid, parse_layout
-from mmvto_fast.data.agnostic import replaced_kinds
 from mmvto_fast.data.preprocess import prepare
+from mmvto_fast.data.preprocess.agnostic import replaced_kinds
 from mmvto_fast.data.sheet import to_picture
-from mmvto_fast.data.subjects import Garment, Person, open_garment, open_person
+from mmvto_fast.data.sources.subjects import Garment, Person, open_garment, open_person
 from mmvto_fast.diffusion.guidance import Velocity, guided_velocity
 from mmvto_fast.diffusion.replay import Replayed
 from mmvto_fast.diffusion.sampling import Sampling, sample_images

@@ -6,9 +6,9 @@ from random import Random
 import numpy as np
 from PIL import Image, ImageOps
 
-from mmvto_fast.data.drawing import draw_lay_flat, draw_person
-from mmvto_fast.data.photos import Part
-from mmvto_fast.data.scene import random_scene
+from mmvto_fast.data.preprocess.photos import Part
+from mmvto_fast.data.procedural.drawing import draw_lay_flat, draw_person
+from mmvto_fast.data.procedural.scene import random_scene
 
 CATEGORIES = {"upper_body": "upper", "lower_body": "lower", "dresses": "full"}
 LABELS = {

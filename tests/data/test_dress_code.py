@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mmvto_fast.data import DataError, NoSuchSplit, open_dataset
-from mmvto_fast.data.drawing import draw_person
-from mmvto_fast.data.ground import off_plain_ground
-from mmvto_fast.data.photos import Joint, Part
-from mmvto_fast.data.scene import random_scene
-from mmvto_fast.data.schemes import separate_face
+from mmvto_fast.data.preprocess.ground import off_plain_ground
+from mmvto_fast.data.preprocess.photos import Joint, Part
+from mmvto_fast.data.procedural.drawing import draw_person
+from mmvto_fast.data.procedural.scene import random_scene
+from mmvto_fast.data.sources.schemes import separate_face
 from tests.data.drawn_files import CATEGORIES, write_dress_code
 
 RESOLUTION = (256, 192)  # the photos' own size, so that nothing moves

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmvto_fast.data import Layout, Procedural, layout_caption, overlaid, parse_layout
-from mmvto_fast.data.layout import COMPLETE_LAYOUTS, CONSISTENT_LAYOUTS, LAYOUT_ANSWERS, agrees, is_consistent
-from mmvto_fast.data.phrases import UNDERSTOOD
+from mmvto_fast.data.layout.phrases import UNDERSTOOD
+from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, CONSISTENT_LAYOUTS, LAYOUT_ANSWERS, agrees, is_consistent
 
 ANY_LAYOUT = st.builds(Layout, *(st.sampled_from(list(answers.values())) for answers in LAYOUT_ANSWERS.values()))
 CONSISTENT_LAYOUT = st.sampled_from(CONSISTENT_LAYOUTS)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mmvto_fast.data import DataError, NoSuchSplit, open_dataset
-from mmvto_fast.data.drawing import draw_person
-from mmvto_fast.data.matching import MIN_SIMILARITY, embedding
-from mmvto_fast.data.scene import random_scene
+from mmvto_fast.data.preprocess.matching import MIN_SIMILARITY, embedding
+from mmvto_fast.data.procedural.drawing import draw_person
+from mmvto_fast.data.procedural.scene import random_scene
 from tests.data.drawn_files import person_entry, row, write_manifest, write_manifest_files
 
 RESOLUTION = (64, 32)

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from mmvto_fast.data.agnostic import agnostic_image
-from mmvto_fast.data.drawing import draw_person
-from mmvto_fast.data.framing import Box, Frame
-from mmvto_fast.data.layout import Layout, Sleeve
-from mmvto_fast.data.photos import GARMENT_PARTS, Joint, Part, PersonPhoto
+from mmvto_fast.data.layout.questions import Layout, Sleeve
 from mmvto_fast.data.preprocess import prepare
-from mmvto_fast.data.scene import Styling, random_scene
+from mmvto_fast.data.preprocess.agnostic import agnostic_image
+from mmvto_fast.data.preprocess.framing import Box, Frame
+from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, Joint, Part, PersonPhoto
+from mmvto_fast.data.procedural.drawing import draw_person
+from mmvto_fast.data.procedural.scene import Styling, random_scene
 
 KINDS = [kinds for count in (1, 2, 3) for kinds in combinations(GARMENT_PARTS, count)]
 RESOLUTIONS = st.sampled_from([(64, 32), (128, 96), (48, 48), (512, 256)])

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmvto_fast.data import Procedural, open_dataset
-from mmvto_fast.data.drawing import draw_person
-from mmvto_fast.data.layout import Closed, Layout, Outer, Rolled, Sleeve, Tucked
-from mmvto_fast.data.photos import GARMENT_PARTS, Joint, Part
-from mmvto_fast.data.scene import Styling, random_outfit
+from mmvto_fast.data.layout.questions import Closed, Layout, Outer, Rolled, Sleeve, Tucked
+from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, Joint, Part
+from mmvto_fast.data.procedural.drawing import draw_person
+from mmvto_fast.data.procedural.scene import Styling, random_outfit
 from mmvto_fast.model.conditions import GARMENT_KINDS, LAYOUT_ANSWER_COUNTS
 
 SMALL = (64, 32)

@@ -7,9 +7,9 @@ from random import Random
 import numpy as np
 from PIL import Image, ImageOps
 
-from mmvto_fast.data.drawing import draw_person
-from mmvto_fast.data.photos import Part
-from mmvto_fast.data.scene import random_scene
+from mmvto_fast.data.preprocess.photos import Part
+from mmvto_fast.data.procedural.drawing import draw_person
+from mmvto_fast.data.procedural.scene import random_scene
 
 # Each person's own top is a plain rectangle, so a test can tell whose it was given.
 CLOTH_COLOURS = {"00000_00": (220, 30, 30), "00001_00": (30, 30, 220)}

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from mmvto_fast.cli.label import label
 from mmvto_fast.data import DataError, Layout, open_dataset, parse_layout
 from mmvto_fast.data.batch import SPLITS
-from mmvto_fast.data.layout import COMPLETE_LAYOUTS, agrees
+from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, agrees
 from mmvto_fast.labelling.writing import Job
 from tests.data.drawn_files import person_entry, row, write_dress_code, write_manifest
 from tests.data.viton_folder import write_viton_folder

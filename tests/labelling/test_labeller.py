@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from mmvto_fast.data import Layout, layout_caption, parse_layout
-from mmvto_fast.data.layout import COMPLETE_LAYOUTS, CONSISTENT_LAYOUTS, agrees
+from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, CONSISTENT_LAYOUTS, agrees
 from mmvto_fast.labelling import feature_cache, storage
 from mmvto_fast.labelling.accuracy import accuracy, majority_accuracy
 from mmvto_fast.labelling.caption_tree import CaptionTree

@@ -2,7 +2,7 @@
 
 import torch
 
-from mmvto_fast.data.captions import ANSWERS, QUESTIONS
+from mmvto_fast.data.layout.captions import ANSWERS, QUESTIONS
 from mmvto_fast.labelling.labeller import INSTRUCTION
 
 RESOLUTION = (32, 16)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from mmvto_fast.data import Layout, collate, open_dataset
-from mmvto_fast.data.layout import Rolled, Sleeve, Tucked
+from mmvto_fast.data.layout.questions import Rolled, Sleeve, Tucked
 from mmvto_fast.data.results import picture_path, read_description
 from mmvto_fast.data.sheet import GAP, LEAST_TILE_HEIGHT
 from mmvto_fast.evaluation.pairs import Pairs

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from mmvto_fast.data.batch import ExampleDataset, check_split
-from mmvto_fast.data.dress_code import DressCode
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.listing import FileDataset, Listing
-from mmvto_fast.data.manifest import Manifest
-from mmvto_fast.data.procedural import Procedural
-from mmvto_fast.data.viton_hd import VitonHD
+from mmvto_fast.data.procedural.dataset import Procedural
+from mmvto_fast.data.sources.dress_code import DressCode
+from mmvto_fast.data.sources.listing import FileDataset, Listing
+from mmvto_fast.data.sources.manifest import Manifest
+from mmvto_fast.data.sources.viton_hd import VitonHD
 
 PROCEDURAL = "procedural"
 

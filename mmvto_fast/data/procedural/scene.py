@@ -11,8 +11,8 @@ from collections.abc import Collection
 from random import Random
 from typing import NamedTuple
 
-from mmvto_fast.data.canvas import MOTIFS, Colour, Fabric, blend
-from mmvto_fast.data.layout import Closed, Layout, Outer, Rolled, Sleeve, Tucked
+from mmvto_fast.data.layout.questions import Closed, Layout, Outer, Rolled, Sleeve, Tucked
+from mmvto_fast.data.procedural.canvas import MOTIFS, Colour, Fabric, blend
 
 FAIREST_SKIN, DARKEST_SKIN = (255, 222, 196), (104, 64, 42)
 HAIR_COLOURS = [(28, 24, 26), (78, 48, 30), (150, 70, 34), (222, 184, 108), (188, 188, 192)]

@@ -13,7 +13,7 @@ from enum import IntEnum
 from itertools import product
 from typing import NamedTuple
 
-from mmvto_fast.data.layout import Closed, Outer, Rolled, Sleeve, Tucked
+from mmvto_fast.data.layout.questions import Closed, Outer, Rolled, Sleeve, Tucked
 
 
 class Claim(NamedTuple):

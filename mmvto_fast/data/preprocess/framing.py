@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from mmvto_fast.data.photos import Keypoints, Labels, Mask
+from mmvto_fast.data.preprocess.photos import Keypoints, Labels, Mask
 from mmvto_fast.model.conditions import MISSING_POINT
 
 MARGIN = 0.02  # left free on each side of what is fitted, as a share of its size

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmvto_fast.data.body import COLLAR, CROTCH, EAR, EYE, NOSE, SIDES, WAIST, Body
-from mmvto_fast.data.canvas import UNIT_CIRCLE, Canvas, Fabric, Panel, blend, ellipse
-from mmvto_fast.data.layout import Closed, Layout, Rolled, Sleeve, Tucked
-from mmvto_fast.data.photos import GREY, GarmentPhoto, Part, PersonPhoto
-from mmvto_fast.data.scene import Figure, Garment, Outfit, Scene, Stance, Styling
+from mmvto_fast.data.layout.questions import Closed, Layout, Rolled, Sleeve, Tucked
+from mmvto_fast.data.preprocess.photos import GREY, GarmentPhoto, Part, PersonPhoto
+from mmvto_fast.data.procedural.body import COLLAR, CROTCH, EAR, EYE, NOSE, SIDES, WAIST, Body
+from mmvto_fast.data.procedural.canvas import UNIT_CIRCLE, Canvas, Fabric, Panel, blend, ellipse
+from mmvto_fast.data.procedural.scene import Figure, Garment, Outfit, Scene, Stance, Styling
 
 # Positions on the arm: 1 is the elbow and 2 the wrist.
 SLEEVE_ENDS = {Sleeve.SLEEVELESS: 0.0, Sleeve.SHORT: 0.5, Sleeve.MIDDLE: 1.25, Sleeve.LONG: 1.95}

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from mmvto_fast.data.framing import Box
-from mmvto_fast.data.photos import Mask, Part
+from mmvto_fast.data.preprocess.framing import Box
+from mmvto_fast.data.preprocess.photos import Mask, Part
 
 Colour = tuple[int, int, int]
 Wave = NDArray[np.floating]

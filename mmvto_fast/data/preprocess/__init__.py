@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmvto_fast.data.agnostic import agnostic_image
 from mmvto_fast.data.batch import Example
-from mmvto_fast.data.framing import Box, Frame
-from mmvto_fast.data.layout import Layout
-from mmvto_fast.data.photos import GREY, GarmentPhoto, Keypoints, PersonPhoto
+from mmvto_fast.data.layout.questions import Layout
+from mmvto_fast.data.preprocess.agnostic import agnostic_image
+from mmvto_fast.data.preprocess.framing import Box, Frame
+from mmvto_fast.data.preprocess.photos import GREY, GarmentPhoto, Keypoints, PersonPhoto
 from mmvto_fast.model.conditions import GARMENT_KINDS, MISSING_POINT, NUM_KEYPOINTS
 
 

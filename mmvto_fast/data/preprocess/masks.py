@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mmvto_fast.data.photos import Mask
+from mmvto_fast.data.preprocess.photos import Mask
 
 
 def dilated(mask: Mask, radius: int) -> Mask:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mmvto_fast.data.layout import Layout
+from mmvto_fast.data.layout.questions import Layout
 
 QUESTIONS = {
     "sleeve": "What is the type of the sleeve?",

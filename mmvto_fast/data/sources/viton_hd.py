@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mmvto_fast.data.batch import PAIRED_SPLITS
 from mmvto_fast.data.errors import NoSuchSplit
-from mmvto_fast.data.folders import PICTURE_EXTENSIONS, Folders
-from mmvto_fast.data.listing import Listing, stems
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
+from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
+from mmvto_fast.data.sources.listing import Listing, stems
 
 SPLIT_FOLDERS = {"train": "train", "test_paired": "test", "test": "test"}
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmvto_fast.data.canvas import Panel, ellipse
-from mmvto_fast.data.scene import Figure, Stance
+from mmvto_fast.data.procedural.canvas import Panel, ellipse
+from mmvto_fast.data.procedural.scene import Figure, Stance
 
 SIDES = (-1, 1)  # the figure faces us, so its right comes first and is on our left
 FLOOR = 0.975

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mmvto_fast.data.masks import dilated, eroded
-from mmvto_fast.data.photos import Mask
+from mmvto_fast.data.preprocess.masks import dilated, eroded
+from mmvto_fast.data.preprocess.photos import Mask
 
 WORKING_SIDE = 512  # shrinking to this averages JPEG noise away
 # In grey levels. White cloth can be as little as 3 off a white ground, while JPEG ringing grows with the contrast.

@@ -6,17 +6,17 @@ import os
 from pathlib import Path
 
 from mmvto_fast.data.batch import ExampleDataset
-from mmvto_fast.data.dress_code import dress_code_person
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.folders import Folders
-from mmvto_fast.data.listing import FileDataset
-from mmvto_fast.data.loading import load_garment, load_person
-from mmvto_fast.data.photos import GarmentPhoto, PersonPhoto
-from mmvto_fast.data.procedural import SPLIT_LENGTHS, Procedural
+from mmvto_fast.data.preprocess.photos import GarmentPhoto, PersonPhoto
+from mmvto_fast.data.procedural.dataset import SPLIT_LENGTHS, Procedural
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles
-from mmvto_fast.data.schemes import SCHEMES
-from mmvto_fast.data.sources import PROCEDURAL
-from mmvto_fast.data.viton_hd import VitonFiles
+from mmvto_fast.data.sources.dress_code import dress_code_person
+from mmvto_fast.data.sources.folders import Folders
+from mmvto_fast.data.sources.listing import FileDataset
+from mmvto_fast.data.sources.loading import load_garment, load_person
+from mmvto_fast.data.sources.opening import PROCEDURAL
+from mmvto_fast.data.sources.schemes import SCHEMES
+from mmvto_fast.data.sources.viton_hd import VitonFiles
 
 Name = str | os.PathLike[str]
 Person = Name | PersonFiles | PersonPhoto

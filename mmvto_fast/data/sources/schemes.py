@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmvto_fast.data.photos import Joint, Part, PersonPhoto
+from mmvto_fast.data.preprocess.photos import Joint, Part, PersonPhoto
 
 CHIN = 0.6  # just under it, as a share of the way from the nose to the neck point
 

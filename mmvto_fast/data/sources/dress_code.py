@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from mmvto_fast.data.folders import PICTURE_EXTENSIONS, Folders
-from mmvto_fast.data.listing import Listing, stems
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
+from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
+from mmvto_fast.data.sources.listing import Listing, stems
 
 CATEGORY_KINDS = {"upper_body": "upper", "lower_body": "lower", "dresses": "full"}
 NUMBERED_CATEGORIES = {str(number): category for number, category in enumerate(CATEGORY_KINDS)}

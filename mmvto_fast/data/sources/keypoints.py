@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmvto_fast.data.errors import blaming
-from mmvto_fast.data.framing import Box
-from mmvto_fast.data.photos import Keypoints, Labels
+from mmvto_fast.data.preprocess.framing import Box
+from mmvto_fast.data.preprocess.photos import Keypoints, Labels
 from mmvto_fast.model.conditions import NUM_KEYPOINTS
 
 MIN_CONFIDENCE = 0.3  # under it, OpenPose's wrists can be 100 pixels off

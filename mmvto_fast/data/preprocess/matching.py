@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mmvto_fast.data.framing import Box
-from mmvto_fast.data.photos import GarmentPhoto
+from mmvto_fast.data.preprocess.framing import Box
+from mmvto_fast.data.preprocess.photos import GarmentPhoto
 
 SAMPLES = 1024  # pixels of a garment
 # Bin centres of Y, Cb and Cr. Brightness has wide bins, because light and folds change it more than they change hue.

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from mmvto_fast.data.batch import PAIRED_SPLITS, Example, ExampleDataset
 from mmvto_fast.data.errors import DataError, NoSuchSplit, blaming
-from mmvto_fast.data.folders import PICTURE_EXTENSIONS, Folders
-from mmvto_fast.data.loading import load
 from mmvto_fast.data.records import Record
+from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
+from mmvto_fast.data.sources.loading import load
 
 MISSING_FILES_SHOWN = 5
 

@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from mmvto_fast.data.captions import ANSWERS, QUESTIONS
-from mmvto_fast.data.layout import COMPLETE_LAYOUTS, LAYOUT_ANSWERS, Layout, common_answers
-from mmvto_fast.data.phrases import UNDERSTOOD, Claim, phrase_claims, words
+from mmvto_fast.data.layout.captions import ANSWERS, QUESTIONS
+from mmvto_fast.data.layout.phrases import UNDERSTOOD, Claim, phrase_claims, words
+from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, LAYOUT_ANSWERS, Layout, common_answers
 
 MAX_LENGTH = 1000  # three times the longest caption
 _QUESTION_NAMES = {words(text): name for name, question in QUESTIONS.items() for text in (name, question)}

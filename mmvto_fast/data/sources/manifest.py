@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mmvto_fast.data.batch import SPLITS
-from mmvto_fast.data.layout import LAYOUT_ANSWERS, Layout
-from mmvto_fast.data.layout_text import parse_layout
-from mmvto_fast.data.listing import Listing
+from mmvto_fast.data.layout.questions import LAYOUT_ANSWERS, Layout
+from mmvto_fast.data.layout.text import parse_layout
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
-from mmvto_fast.data.schemes import SCHEMES
+from mmvto_fast.data.sources.listing import Listing
+from mmvto_fast.data.sources.schemes import SCHEMES
 from mmvto_fast.model.conditions import GARMENT_KINDS
 
 # Each row has its own version and there is no header, so that manifests can be joined, cut and shuffled as text.

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-from mmvto_fast.data.agnostic import SKIN_UNDER, replaced_kinds
-from mmvto_fast.data.photos import GARMENT_PARTS, Labels, Mask, Part, PersonPhoto
+from mmvto_fast.data.preprocess.agnostic import SKIN_UNDER, replaced_kinds
+from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, Labels, Mask, Part, PersonPhoto
 
 COLOUR_BINS = 16  # along each of red, green and blue
 UNSEEN_COLOUR = 1e-5  # the likelihood of a colour that a class has not shown

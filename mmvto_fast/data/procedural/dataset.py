@@ -6,11 +6,11 @@ from collections.abc import Collection
 from random import Random
 
 from mmvto_fast.data.batch import Example, ExampleDataset
-from mmvto_fast.data.drawing import draw_lay_flat, draw_person
 from mmvto_fast.data.errors import NoSuchSplit
-from mmvto_fast.data.photos import GREY, GarmentPhoto, PersonPhoto
 from mmvto_fast.data.preprocess import prepare
-from mmvto_fast.data.scene import Outfit, Scene, Styling, random_figure, random_scene, random_stance
+from mmvto_fast.data.preprocess.photos import GREY, GarmentPhoto, PersonPhoto
+from mmvto_fast.data.procedural.drawing import draw_lay_flat, draw_person
+from mmvto_fast.data.procedural.scene import Outfit, Scene, Styling, random_figure, random_scene, random_stance
 from mmvto_fast.model.conditions import GARMENT_KINDS
 
 # The default mix: 40% one garment, 45% two and 15% three.

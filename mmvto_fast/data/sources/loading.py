@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from mmvto_fast.data.agnostic import replaced_kinds
 from mmvto_fast.data.batch import Example
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.keypoints import read_keypoints
-from mmvto_fast.data.matching import same_garment
-from mmvto_fast.data.photos import GarmentPhoto, PersonPhoto
 from mmvto_fast.data.pictures import read_mask, read_parse_map, read_picture, read_unmasked_garment
 from mmvto_fast.data.preprocess import prepare
+from mmvto_fast.data.preprocess.agnostic import replaced_kinds
+from mmvto_fast.data.preprocess.matching import same_garment
+from mmvto_fast.data.preprocess.photos import GarmentPhoto, PersonPhoto
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
-from mmvto_fast.data.schemes import SCHEMES, separate_face
+from mmvto_fast.data.sources.keypoints import read_keypoints
+from mmvto_fast.data.sources.schemes import SCHEMES, separate_face
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -11,9 +11,9 @@ from collections.abc import Collection
 import numpy as np
 from PIL import Image
 
-from mmvto_fast.data.framing import Box
-from mmvto_fast.data.masks import dilated
-from mmvto_fast.data.photos import GARMENT_PARTS, GREY, Joint, Mask, Part, PersonPhoto
+from mmvto_fast.data.preprocess.framing import Box
+from mmvto_fast.data.preprocess.masks import dilated
+from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, GREY, Joint, Mask, Part, PersonPhoto
 
 # Bare skin goes with the garments that could cover it: its edge is their neckline, cuff or hem.
 SKIN_UNDER = {"upper": {Part.NECK, Part.ARMS}, "lower": {Part.LEGS}, "full": {Part.NECK, Part.ARMS, Part.LEGS}}

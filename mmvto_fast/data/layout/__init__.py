@@ -1,0 +1,1 @@
+"""How garments are worn: the five layout questions, and their answers as text."""

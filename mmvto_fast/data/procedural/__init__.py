@@ -1,0 +1,1 @@
+"""Drawn figures, which need no download."""
