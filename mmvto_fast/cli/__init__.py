@@ -17,6 +17,7 @@ from mmvto_fast.cli.label import label
 from mmvto_fast.cli.plan import plan
 from mmvto_fast.cli.sample import sample
 from mmvto_fast.cli.train import train
+from mmvto_fast.formats import shortened
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (compare, bench, plan, train, sample, finetune, evaluate, check_data, doctor):
@@ -33,5 +34,5 @@ def main() -> None:
     try:
         app(prog_name="mmvto-fast")
     except (ValueError, OSError) as error:  # these name what is wrong with the user's input; anything else is our bug
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {shortened(str(error))}", err=True)
         raise SystemExit(1) from error

@@ -4,6 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mmvto_fast.formats import brief
+
+# Limits, far above real use, so that a slip in a command or a file is refused before it takes the machine's memory.
+MAX_SIDE = 8192  # pixels
+MAX_LEVELS = 10
+MAX_SIZES = {"widths": 8192, "blocks": 32, "dit_depth": 256, "dit_width": 16384, "heads": 256, "embedding_width": 16384}
+
 
 @dataclass(frozen=True)
 class UDiTConfig:
@@ -22,7 +29,11 @@ class UDiTConfig:
         for name, value in vars(self).items():
             sizes = value if name in ("widths", "blocks") else (value,)
             if not sizes or not all(type(size) is int and size > 0 for size in sizes):
-                raise ValueError(f"{name} must hold positive integers, got {value!r}")
+                raise ValueError(f"{name} must hold positive integers, got {brief(value)}")
+            if max(sizes) > MAX_SIZES[name]:
+                raise ValueError(f"{name} must be at most {MAX_SIZES[name]}, got {brief(value)}")
+            if len(sizes) > MAX_LEVELS:
+                raise ValueError(f"{name} must have at most {MAX_LEVELS} levels, got {len(sizes)}")
         if len(self.widths) != len(self.blocks):
             raise ValueError(f"blocks must have one entry for each of the {len(self.widths)} widths, got {self.blocks}")
         if any(width % (4 if width < 128 else 32) for width in self.widths):
@@ -35,7 +46,7 @@ class UDiTConfig:
     @staticmethod
     def preset(name: str) -> UDiTConfig:
         if name not in PRESETS:
-            raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
+            raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {brief(name)}")
         return PRESETS[name]
 
     @property
@@ -44,6 +55,10 @@ class UDiTConfig:
         return 2 ** (len(self.widths) - 1)
 
     def check_resolution(self, height: int, width: int, name: str = "resolution") -> None:
+        if height > MAX_SIDE or width > MAX_SIDE:
+            raise ValueError(
+                f"{name} must have a height and width of at most {MAX_SIDE}, got height {height} and width {width}"
+            )
         if min(height, width) < 1 or height % self.stride or width % self.stride:
             raise ValueError(
                 f"{name} must have a height and width that are positive multiples of {self.stride}, "
