@@ -12,27 +12,34 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from mmvto_fast.cli.options import AsJson, Resolution, parse_resolution
 from mmvto_fast.data import collate, contact_sheet
 from mmvto_fast.data.check import Findings, check_source
-from mmvto_fast.data.sheet import check_sheet_path, save_sheet
+from mmvto_fast.data.sheet import claimed_sheet
 
 
 def check_data(
     path: Annotated[str, typer.Argument(help="A VITON-HD or DressCode folder, a manifest, or 'procedural'.")],
     resolution: Resolution = "1024x512",
     out: Annotated[Path, typer.Option(help="The sheet. Only an earlier sheet is overwritten.")] = Path("sheet.png"),
-    workers: Annotated[int, typer.Option(min=0, help="Processes that read; 0 reads in this one.")] = 0,
+    workers: Annotated[int, typer.Option(min=0, max=256, help="Processes that read; 0 reads in this one.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Read every sample, name each bad file, and draw what the model receives. Exits with 1 if a file is bad."""
     height, width = parse_resolution(resolution)
-    check_sheet_path(out)  # before the long part
+    out = out.expanduser()
     console = Console(stderr=True)
     columns = TextColumn("{task.completed:,} samples read"), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=None)
-        findings = check_source(path, (height, width), workers, on_sample=lambda: progress.advance(task))
-    if findings.examples:
-        save_sheet(contact_sheet(*collate(findings.examples).to("cpu")), out)
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with claimed_sheet(out) as save:
+        with progress:
+            task = progress.add_task("", total=None)
+            findings = check_source(path, (height, width), workers, on_sample=lambda: progress.advance(task))
+        _print(findings, out, height, width, as_json)  # first, so that a full disk does not cost the findings
+        if findings.examples:
+            save(contact_sheet(*collate(findings.examples).to("cpu")))
+    if findings.faults:
+        raise typer.Exit(1)
 
+
+def _print(findings: Findings, out: Path, height: int, width: int, as_json: bool) -> None:
     if as_json:
         report = {
             "height": height,
@@ -42,22 +49,11 @@ def check_data(
             "sheet": str(out) if findings.examples else None,
         }
         typer.echo(json.dumps(report, indent=2))
-    else:
-        _print(findings, f"{out} (height {height}, width {width})")
-    if findings.faults:
-        raise typer.Exit(1)
-
-
-def _print(findings: Findings, sheet: str) -> None:
+        return
     for file, cause in findings.faults:
-        typer.echo(_printable(f"{file}: {cause}"))
+        typer.echo(f"{file}: {cause}")
     for split, tally in findings.tallies.items():
         typer.echo(f"{split}: {tally.good:,} good, {tally.bad:,} bad")
     typer.echo(f"faults: {len(findings.faults):,}")
     if findings.examples:
-        typer.echo(f"sheet: {sheet}; columns: target, agnostic, upper, lower, full-body")
-
-
-def _printable(text: str) -> str:
-    """A line break or a terminal's escape code in a file name is shown, not obeyed."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+        typer.echo(f"sheet: {out} (height {height}, width {width}); columns: target, agnostic, upper, lower, full-body")

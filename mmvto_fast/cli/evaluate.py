@@ -1,9 +1,8 @@
 """`mmvto-fast evaluate`"""
 
-import json
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -11,8 +10,9 @@ from rich.progress import Progress
 
 from mmvto_fast.cli import options
 from mmvto_fast.data.batch import SPLITS
+from mmvto_fast.data.errors import NAMES_SHOWN
 from mmvto_fast.evaluation.pairs import Pairs
-from mmvto_fast.evaluation.scoring import METRICS, SCORES_FILE, check_scores_path, save_scores, score
+from mmvto_fast.evaluation.scoring import METRICS, SCORES_FILE, SCORES_FORMAT, claimed_scores, score
 
 
 def evaluate(
@@ -30,8 +30,8 @@ def evaluate(
         bool,
         typer.Option("--custom-weights", help="Accept other files than the published ones, and rename the scores."),
     ] = False,
-    batch_size: Annotated[int, typer.Option(min=1, help="Pictures in one forward pass.")] = 8,
-    workers: Annotated[int, typer.Option(min=0, help="Processes that read; 0 reads in this one.")] = 0,
+    batch_size: Annotated[int, typer.Option(min=1, max=4096, help="Pictures in one forward pass.")] = 8,
+    workers: Annotated[int, typer.Option(min=0, max=256, help="Processes that read; 0 reads in this one.")] = 0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes KID's subsets.")] = 0,
     out: Annotated[Path | None, typer.Option(help=f"By default FOLDER/{SCORES_FILE}. Replaces earlier scores.")] = None,
     as_json: options.AsJson = False,
@@ -39,33 +39,37 @@ def evaluate(
     """Score try-on pictures by FID, KID (×1000), SSIM and LPIPS, and save the protocol beside the scores.
 
     The data, split, resolution and count are those in FOLDER/sampling.json, unless they are given.
+    Items whose pictures are missing or unreadable are named, and left out of the scores.
     """
     folder = folder.expanduser()
     pairs = Pairs(folder, data, split, None if resolution is None else options.parse_resolution(resolution), count)
     out = out.expanduser() if out else folder / SCORES_FILE
-    check_scores_path(out)  # before the long part
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("scoring", total=len(pairs))
-        report = score(
-            pairs,
-            None if metrics is None else re.findall(r"[^,\s]+", metrics.lower()),
-            inception_weights=inception_weights,
-            lpips_weights=lpips_weights,
-            custom_weights=custom_weights,
-            seed=seed,
-            batch_size=batch_size,
-            workers=workers,
-            on_pictures=lambda done: progress.advance(task, done),
-        )
-    if as_json:
-        typer.echo(json.dumps(report, indent=2))
-    else:
-        typer.echo("{count:,} pictures of {data}, {split}, height {height}, width {width}".format(**report["protocol"]))
-        for name, value in report["scores"].items():
-            typer.echo(f"{name}: {value:.4f}{' (×1000)' if name.startswith('kid') else ''}")
-        for note in report["notes"]:
-            typer.echo(f"note: {note}")
-    save_scores(report, out)  # last, so that a folder which cannot be written to does not cost the scores
+    with claimed_scores(out) as output:
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task("scoring", total=len(pairs))
+            report = score(
+                pairs,
+                None if metrics is None else re.findall(r"[^,\s]+", metrics.lower()),
+                inception_weights=inception_weights,
+                lpips_weights=lpips_weights,
+                custom_weights=custom_weights,
+                seed=seed,
+                batch_size=batch_size,
+                workers=workers,
+                on_pictures=lambda done: progress.advance(task, done),
+            )
+        text = SCORES_FORMAT.text(report)
+        typer.echo(text if as_json else _summary(report), nl=not as_json)  # first, in case the disk is full
+        output.publish(lambda draft: draft.write_text(text))
     if not as_json:
         typer.echo(f"scores and protocol: {out}")
+
+
+def _summary(report: dict[str, Any]) -> str:
+    lines = ["{count:,} pictures of {data}, {split}, height {height}, width {width}".format(**report["protocol"])]
+    for name, value in report["scores"].items():
+        lines.append(f"{name}: {value:.4f}{' (×1000)' if name.startswith('kid') else ''}")
+    lines += [f"note: {note}" for note in report["notes"]]
+    lines += ["missing: item {item}: {cause}".format(**gap) for gap in report["missing"][:NAMES_SHOWN]]
+    return "\n".join(lines)

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from mmvto_fast.formats import brief
 from mmvto_fast.model.conditions import Conditions
+from mmvto_fast.model.config import MAX_SIDE
 
 PAIRED_SPLITS = ("train", "test_paired")  # people wear the garments given; in the others they try them on
 SPLITS = (*PAIRED_SPLITS, "test", "test_triplets")
@@ -22,7 +24,12 @@ SPLITS = (*PAIRED_SPLITS, "test", "test_triplets")
 
 def check_split(split: str) -> None:
     if split not in SPLITS:
-        raise ValueError(f"split must be one of {SPLITS}, got {split!r}")
+        raise ValueError(f"split must be one of {SPLITS}, got {brief(split)}")
+
+
+def check_resolution(resolution: tuple[int, int]) -> None:
+    if len(resolution) != 2 or not all(isinstance(side, int) and 0 < side <= MAX_SIDE for side in resolution):
+        raise ValueError(f"resolution must be (height, width), each from 1 to {MAX_SIDE:,}, got {brief(resolution)}")
 
 
 class Example(NamedTuple):
@@ -41,8 +48,7 @@ class ExampleDataset(Dataset[Example], ABC):
     """One split of a data set, at one resolution (height, width)."""
 
     def __init__(self, resolution: tuple[int, int], split: str) -> None:
-        if len(resolution) != 2 or not all(isinstance(side, int) and side > 0 for side in resolution):
-            raise ValueError(f"resolution must be (height, width) in pixels, got {resolution!r}")
+        check_resolution(resolution)
         check_split(split)
         self.resolution = resolution
         self.split = split

@@ -8,7 +8,7 @@ from itertools import islice
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from mmvto_fast.data.batch import PAIRED_SPLITS, SPLITS, Example
+from mmvto_fast.data.batch import PAIRED_SPLITS, SPLITS, Example, check_resolution
 from mmvto_fast.data.errors import DataError, NoSuchSplit
 from mmvto_fast.data.procedural.dataset import Procedural
 from mmvto_fast.data.sources.listing import Listing
@@ -16,6 +16,7 @@ from mmvto_fast.data.sources.loading import load
 from mmvto_fast.data.sources.opening import PROCEDURAL, open_listing
 
 SHOWN_A_SPLIT = 4
+SHOWN_PIXELS = 2**24  # in one column of the sheet; at a very high resolution it has fewer rows
 
 
 @dataclass
@@ -30,6 +31,10 @@ class Findings:
     faults: dict[tuple[str, ...], None] = field(default_factory=dict)  # (path, cause), each once, in the order found
     examples: list[Example] = field(default_factory=list)  # the first good ones of each split
 
+    def show(self, example: Example) -> None:
+        if len(self.examples) < max(1, SHOWN_PIXELS // example.image[..., 0].numel()):
+            self.examples.append(example)
+
 
 def check_source(
     source: str, resolution: tuple[int, int], workers: int = 0, on_sample: Callable[[], object] = lambda: None
@@ -37,8 +42,10 @@ def check_source(
     """Check all the splits that `source` has. Raises `DataError` only if it is no data source at all."""
     findings = Findings()
     if source == PROCEDURAL:  # it has no files to check
-        findings.examples = list(map(Procedural(resolution).__getitem__, range(SHOWN_A_SPLIT)))
+        for index in range(SHOWN_A_SPLIT):
+            findings.show(Procedural(resolution)[index])
         return findings
+    check_resolution(resolution)
     for split in SPLITS:
         try:
             outcomes = _Outcomes(open_listing(source, split), resolution)
@@ -89,4 +96,4 @@ def _note(findings: Findings, split: str, outcome: Outcome) -> None:
     else:
         tally.good += 1
         if tally.good <= SHOWN_A_SPLIT:
-            findings.examples.append(outcome)
+            findings.show(outcome)

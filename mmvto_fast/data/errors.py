@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
-from PIL import Image, UnidentifiedImageError
+from mmvto_fast.formats import shortened
+
+NAMES_SHOWN = 5
 
 
 class DataError(ValueError):
-    """A file or folder that cannot be used, and why."""
+    """A file or folder that cannot be used, and why, in one short line."""
 
     # One argument is enough, because that is how a DataLoader raises a worker's error again.
     def __init__(self, *path_and_cause: Path | str) -> None:
-        super().__init__(*map(str, path_and_cause))
+        super().__init__(*(printable(shortened(str(part))) for part in path_and_cause))
 
     def __str__(self) -> str:
         return ": ".join(self.args)
@@ -28,10 +31,16 @@ class NoSuchSplit(DataError):
 def blaming(path: Path | str) -> Iterator[None]:
     try:
         yield
-    except UnidentifiedImageError as error:
-        raise DataError(path, "not a picture, or cut off in its header") from error
     except UnicodeDecodeError as error:
         raise DataError(path, "not UTF-8 text") from error
-    # Pillow reports some broken PNGs as a SyntaxError, and json deep nesting as a RecursionError.
-    except (OSError, ValueError, SyntaxError, RecursionError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError) as error:
         raise DataError(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def first_few(names: Collection[str]) -> str:
+    return ", ".join([*islice(names, NAMES_SHOWN), *["..."] * (len(names) > NAMES_SHOWN)])
+
+
+def printable(text: str) -> str:
+    """A terminal's escape code in a file name is shown, not obeyed."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

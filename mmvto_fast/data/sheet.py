@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from PIL import Image, ImageDraw, PngImagePlugin
 from torch import Tensor
 
 from mmvto_fast.model.conditions import Conditions
+from mmvto_fast.publishing import claimed_file
 
 SIGNATURE = ("Software", "mmvto-fast contact sheet")  # a PNG text field, by which a sheet is known again
 GAP = 2  # pixels between tiles
@@ -52,27 +54,26 @@ def grid(rows: Sequence[Sequence[Image.Image]], zoom: int = 1) -> Image.Image:
     return sheet
 
 
-def check_sheet_path(path: Path) -> None:
-    """Raise unless `path` is a PNG name in an existing folder, and is free or holds an earlier sheet."""
-    if path.suffix.lower() != ".png" or not path.parent.is_dir():
-        raise ValueError(f"{path} must be a .png file in a folder that exists")
-    if path.exists() and not _is_sheet(path):
-        raise ValueError(f"{path} exists and is not an earlier sheet, so it is left alone")
+@contextmanager
+def claimed_sheet(path: Path) -> Iterator[Callable[[Image.Image], None]]:
+    """Claim a PNG name that is free or holds an earlier sheet, and give the function that saves a sheet there."""
+    if path.suffix.lower() != ".png":
+        raise ValueError(f"{path} must be a .png file")
+    fields = PngImagePlugin.PngInfo()
+    fields.add_text(*SIGNATURE)
+    with claimed_file(path, _is_sheet) as output:
+        yield lambda sheet: output.publish(lambda draft: sheet.save(draft, "PNG", pnginfo=fields, compress_level=1))
 
 
 def save_sheet(sheet: Image.Image, path: Path) -> None:
-    check_sheet_path(path)
-    fields = PngImagePlugin.PngInfo()
-    fields.add_text(*SIGNATURE)
-    sheet.save(path, pnginfo=fields, compress_level=1)
+    with claimed_sheet(path) as save:
+        save(sheet)
 
 
 def _is_sheet(path: Path) -> bool:
-    try:
-        with Image.open(path) as picture:
-            return SIGNATURE in picture.info.items()
-    except (OSError, Image.DecompressionBombError):
-        return False
+    with path.open("rb") as file:
+        start = file.read(256)  # the text field follows the header, so a sheet that was cut off has it too
+    return not start or "\0".join(SIGNATURE).encode() in start
 
 
 def to_picture(image: Tensor) -> Image.Image:

@@ -9,18 +9,21 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from mmvto_fast.data.batch import PAIRED_SPLITS, ExampleDataset
-from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.pictures import read_picture
+from mmvto_fast.data.errors import DataError, first_few
+from mmvto_fast.data.pictures import read_labels, read_picture
+from mmvto_fast.data.preprocess import framed_picture
 from mmvto_fast.data.preprocess.framing import Box, Frame
 from mmvto_fast.data.preprocess.photos import GREY
 from mmvto_fast.data.results import DESCRIPTION_FILE, ONE_PERSON, PICTURES_FOLDER, picture_path, read_description
 from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
-from mmvto_fast.data.sources.listing import MISSING_FILES_SHOWN, FileDataset
+from mmvto_fast.data.sources.listing import FileDataset
 from mmvto_fast.data.sources.opening import PROCEDURAL, open_dataset
+from mmvto_fast.formats import brief
 
 
 class Pairs(Dataset[tuple[Tensor, Tensor]]):
-    """Item i is (generated, true), each [3, H, W] uint8. Opening checks that every generated picture exists.
+    """Item i is (generated, true), each [3, H, W] uint8. Reading one whose files are missing or bad raises
+    `DataError`. Of the data set, only the person's photo and parse map are read.
 
     The arguments override the folder's `sampling.json`. Without that file `data`, `split` and `resolution` are needed,
     and `count` is the whole split by default.
@@ -49,10 +52,10 @@ class Pairs(Dataset[tuple[Tensor, Tensor]]):
             advice = "finish sampling, or give --data, --split and --resolution for another method's pictures"
             raise DataError(folder, f"has no {DESCRIPTION_FILE}: {advice}")
         self.data = data if data == PROCEDURAL else str(Path(data).expanduser().absolute())
-        self.dataset = open_dataset(data, resolution, split)
+        self.dataset = open_dataset(data, resolution, split, check_files=False)
         count = len(self.dataset) if count is None else count
         if not 0 < count <= len(self.dataset):
-            raise DataError(data, f"has {len(self.dataset)} items in {split}, so {count} cannot be scored")
+            raise DataError(data, f"has {len(self.dataset)} items in {split}, so {brief(count)} cannot be scored")
         self.named_by, self._paths = _find_pictures(folder, self.dataset, count)
 
     def __len__(self) -> int:
@@ -60,7 +63,14 @@ class Pairs(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         generated = _read_scaled(self._paths[index], self.dataset.resolution)
-        return generated.permute(2, 0, 1), self.dataset[index].image.permute(2, 0, 1)
+        return generated.permute(2, 0, 1), self._true_picture(index).permute(2, 0, 1)
+
+    def _true_picture(self, index: int) -> Tensor:
+        if not isinstance(self.dataset, FileDataset):
+            return self.dataset[index].image
+        files = self.dataset.record(range(len(self))[index]).person
+        photo = read_picture(files.image)
+        return framed_picture(photo, read_labels(files.parse_map, photo.size), self.dataset.resolution)
 
     @property
     def why_unpaired(self) -> str | None:
@@ -74,7 +84,6 @@ class Pairs(Dataset[tuple[Tensor, Tensor]]):
         return {
             "data": self.data,
             "split": self.dataset.split,
-            "count": len(self),
             "items_in_split": len(self.dataset),
             "height": height,
             "width": width,
@@ -97,9 +106,9 @@ def _find_pictures(folder: Path, dataset: ExampleDataset, count: int) -> tuple[s
     extensions = sorted(PICTURE_EXTENSIONS, key=lambda extension: extension != ".png")
     paths = {naming: [files.find([home], stem, extensions) for stem in names] for naming, names in stems.items()}
     naming = max(paths, key=lambda naming: sum(map(files.has, paths[naming])))
-    if missing := [Path(path).name for path in paths[naming] if not files.has(path)]:
-        shown = ", ".join(missing[:MISSING_FILES_SHOWN] + ["..."] * (len(missing) > MISSING_FILES_SHOWN))
-        raise DataError(home, f"lacks {len(missing)} of the {count} pictures: {shown}")
+    if not any(map(files.has, paths[naming])):
+        names = [Path(path).name for path in paths[naming]]
+        raise DataError(home, f"has none of the {count:,} pictures: {first_few(names)}")
     return naming, paths[naming]
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,15 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
+from mmvto_fast.data.errors import DataError, first_few
 from mmvto_fast.evaluation import distances, networks
 from mmvto_fast.evaluation.pairs import Pairs
 from mmvto_fast.evaluation.weights import ALEXNET, INCEPTION, WeightFile, find_weights
+from mmvto_fast.formats import Format, brief, read_json
 from mmvto_fast.measure.environment import default_device, environment
-from mmvto_fast.model.storage import write_atomically
+from mmvto_fast.publishing import Output, claimed_file
 
-FORMAT_VERSION = 1
+SCORES_FORMAT = Format(1)
 SCORES_FILE = "scores.json"
 SET_METRICS, PAIR_METRICS = ("fid", "kid"), ("ssim", "lpips")
 METRICS = (*SET_METRICS, *PAIR_METRICS)
@@ -49,7 +50,10 @@ def score(
     workers: int = 0,
     on_pictures: Callable[[int], object] = lambda _: None,
 ) -> dict[str, Any]:
-    """The `scores`, `notes` on them and their `protocol`. `metrics` is by default all that the split allows."""
+    """The `scores`, `notes` on them and their `protocol`. `metrics` is by default all that the split allows.
+
+    An item whose pictures are missing or cannot be read is left out, and listed under `missing` with the cause.
+    """
     if not all(map(find_spec, LIBRARIES)):
         raise ValueError(f"evaluation needs {', '.join(LIBRARIES)}: pip install 'mmvto_fast[torchmetrics]'")
     chosen = _choose(pairs, metrics)
@@ -61,7 +65,11 @@ def score(
 
     device = default_device()
     measures = _measures(chosen, weights, device)
-    values, digests = _stream(DataLoader(pairs, batch_size, num_workers=workers), measures, device, on_pictures)
+    batches = DataLoader(_ReadAttempts(pairs), batch_size, num_workers=workers, collate_fn=list)
+    values, digests, missing = _stream(batches, measures, device, on_pictures)
+    count = len(pairs) - len(missing)
+    if count < (2 if shared else 1):
+        raise DataError(f"only {count} of the {len(pairs):,} items can be scored", next(iter(missing.values())))
 
     scores, details = {}, {}
     for name in chosen:
@@ -71,31 +79,31 @@ def score(
         shown = name + CUSTOM if file and not file.is_published else name
         scores[shown], details[shown] = value, _DEFINITIONS[name] | facts
     versions = {library: metadata.version(library) for library in (*LIBRARIES, "pillow")}
-    protocol = pairs.protocol() | {"pixels_sha256": digests, "metrics": details, **environment(device), **versions}
-    return {"format_version": FORMAT_VERSION, "scores": scores, "notes": _notes(pairs, scores), "protocol": protocol}
+    protocol = {"count": count, **pairs.protocol(), "pixels_sha256": digests, "metrics": details}
+    report = {
+        "scores": scores,
+        "notes": _notes(pairs, scores, missing),
+        "missing": [{"item": item, "cause": cause} for item, cause in missing.items()],
+        "protocol": protocol | environment(device) | versions,
+    }
+    return SCORES_FORMAT.stamp(report)
 
 
-def check_scores_path(path: Path) -> None:
-    """Only earlier scores are overwritten."""
-    if path.exists():
-        with suppress(OSError, ValueError, AttributeError):
-            if json.loads(path.read_bytes()).keys() >= {"format_version", "scores", "protocol"}:
-                return
-        raise ValueError(f"{path} exists and holds no scores; give another --out")
-    if not path.parent.is_dir():
-        raise ValueError(f"{path.parent} is no folder; give another --out")
+def claimed_scores(path: Path) -> AbstractContextManager[Output]:
+    """Only earlier scores are replaced, and not those of a later release."""
 
+    def holds_scores(path: Path) -> bool:
+        stored = read_json(path)
+        return bool(SCORES_FORMAT.check(stored)) and stored.keys() >= {"scores", "protocol"}
 
-def save_scores(report: dict[str, Any], path: Path) -> None:
-    check_scores_path(path)
-    write_atomically(path, lambda partial: partial.write_text(json.dumps(report, indent=2) + "\n"))
+    return claimed_file(path, holds_scores)
 
 
 def _choose(pairs: Pairs, metrics: Collection[str] | None) -> list[str]:
     if metrics is None:
         metrics = SET_METRICS if pairs.why_unpaired else METRICS
     if not metrics or not set(metrics) <= set(METRICS):
-        raise ValueError(f"metrics must be some of {', '.join(METRICS)}; got {', '.join(metrics)!r}")
+        raise ValueError(f"metrics must be some of {', '.join(METRICS)}; got {brief(', '.join(metrics))}")
     for name in metrics:
         if name in PAIR_METRICS and pairs.why_unpaired:
             raise ValueError(f"{name} needs a true picture, and {pairs.why_unpaired}")
@@ -106,9 +114,8 @@ def _choose(pairs: Pairs, metrics: Collection[str] | None) -> list[str]:
     return [name for name in METRICS if name in metrics]
 
 
-Measure = Callable[
-    [Tensor, Tensor], Tensor
-]  # from batches of generated and true pictures, uint8, to a row for each pair
+# From batches of generated and true pictures, uint8, to a row for each pair.
+Measure = Callable[[Tensor, Tensor], Tensor]
 
 
 def _measures(chosen: list[str], weights: dict[str, WeightFile], device: torch.device) -> dict[str, Measure]:
@@ -126,16 +133,38 @@ def _measures(chosen: list[str], weights: dict[str, WeightFile], device: torch.d
     return measures
 
 
+class _ReadAttempts(Dataset[tuple[int, tuple[Tensor, Tensor] | str]]):
+    """Each item's index with its pair of pictures, or with why they cannot be read."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self.pairs = pairs
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> tuple[int, tuple[Tensor, Tensor] | str]:
+        try:
+            return index, self.pairs[index]
+        except DataError as error:
+            return index, str(error)
+
+
 @torch.no_grad()
 def _stream(
     batches: DataLoader[Any], measures: dict[str, Measure], device: torch.device, on_pictures: Callable[[int], object]
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each measure's rows, and a digest of each side's pixels. No picture outlives its batch."""
+) -> tuple[dict[str, Tensor], dict[str, str], dict[int, str]]:
+    """Each measure's rows, a digest of each side's pixels, and the items left out. No picture outlives its batch."""
     rows: dict[str, list[Tensor]] = {name: [] for name in measures}
+    missing: dict[int, str] = {}
     digests = {"generated": hashlib.sha256(), "true": hashlib.sha256()}
     # cuDNN's default would round every convolution's inputs to TF32, and a GPU's scores would not be a CPU's.
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        for batch in batches:
+        for attempts in batches:
+            on_pictures(len(attempts))
+            missing.update((index, cause) for index, cause in attempts if isinstance(cause, str))
+            if not (readable := [pair for index, pair in attempts if index not in missing]):
+                continue
+            batch = [torch.stack(side) for side in zip(*readable, strict=True)]
             for digest, pictures in zip(digests.values(), batch, strict=True):
                 digest.update(pictures.numpy().tobytes())
             generated, true = (pictures.to(device) for pictures in batch)
@@ -143,10 +172,8 @@ def _stream(
                 rows[name].append(measure(generated, true).cpu())
                 if not rows[name][-1].isfinite().all():
                     raise ValueError(f"the weights give {name} values that are not finite")
-            on_pictures(len(true))
-    return {name: torch.cat(parts) for name, parts in rows.items()}, {
-        side: d.hexdigest() for side, d in digests.items()
-    }
+    values = {name: torch.cat(parts) for name, parts in rows.items() if parts}
+    return values, {side: digest.hexdigest() for side, digest in digests.items()}, missing
 
 
 def _reduce(name: str, values: dict[str, Tensor], seed: int) -> tuple[float, dict[str, Any]]:
@@ -159,11 +186,14 @@ def _reduce(name: str, values: dict[str, Tensor], seed: int) -> tuple[float, dic
     return mean, {"subsets": subsets, "subset_size": subset_size, "seed": seed, "deviation_over_subsets": deviation}
 
 
-def _notes(pairs: Pairs, scores: Collection[str]) -> list[str]:
+def _notes(pairs: Pairs, scores: Collection[str], missing: Collection[int]) -> list[str]:
     notes = []
+    if missing:
+        items = first_few([str(item) for item in missing])
+        notes.append(f"{len(missing):,} of {len(pairs):,} items are missing, and the scores leave them out: {items}")
     if len(pairs) < len(pairs.dataset):
         notes.append(f"only the first {len(pairs):,} of the split's {len(pairs.dataset):,} items are scored")
-    if len(pairs) <= networks.INCEPTION_FEATURES and any(name.startswith("fid") for name in scores):
+    if len(pairs) - len(missing) <= networks.INCEPTION_FEATURES and any(name.startswith("fid") for name in scores):
         notes.append("FID is biased upwards on so few pictures: compare it only at the same count, or use KID")
     if pairs.why_unpaired:
         notes.append(f"no SSIM or LPIPS: {pairs.why_unpaired}")

@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from mmvto_fast.publishing import sync
+
 
 class Published(NamedTuple):
     network: str
@@ -73,7 +75,9 @@ def _cached(published: Published) -> Path:
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            # It renames a checked draft of its own into place, so two jobs may download at once.
             torch.hub.download_url_to_file(published.url, str(path), published.hash_prefix)
+            sync(path)
         except (OSError, RuntimeError) as error:
             raise OSError(
                 f"cannot download the {published.network} weights from {published.url} ({error}); "

@@ -71,6 +71,6 @@ def test_names_are_printed_as_text(run):
 def test_only_an_earlier_sheet_is_overwritten(run):
     assert [run("procedural").exit_code for _ in range(2)] == [0, 0]
     before = Path("ann.png").read_bytes()
-    with pytest.raises(ValueError, match="not an earlier sheet"):
+    with pytest.raises(ValueError, match="not this command's to replace"):
         run("procedural", "--out", "ann.png")
     assert Path("ann.png").read_bytes() == before

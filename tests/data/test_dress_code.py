@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mmvto_fast.data import DataError, NoSuchSplit, open_dataset
-from mmvto_fast.data.preprocess.ground import off_plain_ground
+from mmvto_fast.data.preprocess.backdrop import off_backdrop
 from mmvto_fast.data.preprocess.photos import Joint, Part
 from mmvto_fast.data.procedural.drawing import draw_person
 from mmvto_fast.data.procedural.scene import random_scene
@@ -85,7 +85,7 @@ def test_a_garment_is_found_on_a_plain_ground_with_its_white_print_and_without_s
     pixels = np.where(want, ground - contrast, ground).astype(np.uint8)
     pixels[50:60, left + 5 : left + 12] = ground
     pixels[5, 90] = 0
-    assert (off_plain_ground(Image.fromarray(pixels).convert("RGB")) == want).all()
+    assert (off_backdrop(Image.fromarray(pixels).convert("RGB")) == want).all()
 
 
 @pytest.mark.parametrize(
@@ -93,4 +93,4 @@ def test_a_garment_is_found_on_a_plain_ground_with_its_white_print_and_without_s
 )
 def test_a_photo_that_cannot_be_cut_out_is_refused(picture, cause):
     with pytest.raises(ValueError, match=cause):
-        off_plain_ground(picture.convert("RGB"))
+        off_backdrop(picture.convert("RGB"))

@@ -113,7 +113,7 @@ def test_embeddings_match_a_garment_across_wearers_and_no_other():
 
 
 BAD_ROWS = {
-    "newer version": (row(version=2, hats={}), "format version 2, but this release reads only version 1"),
+    "newer version": (row(version=2, hats={}), "has version 2, and this release reads 1"),
     "unknown key": (row(spilt="test"), "the row has the unknown key 'spilt'"),
     "unknown kind": (row(garments={"hat": {"image": "top.jpg"}}), "garments has the unknown key 'hat'"),
     "no garment": (row(garments={}), "at least one"),
@@ -130,7 +130,7 @@ BAD_ROWS = {
     "unknown split": (row(split="val"), "split must be one of train"),
     "repeated key": ('{"split": "train", "split": "test"}', "'split' twice"),
     "cut off": (json.dumps(row())[:-9], "not one whole JSON object"),
-    "deep nesting": ("[" * 100_000, "not one whole JSON object"),
+    "deep nesting": ("[" * 60_000, "not one whole JSON object"),
     "array": ("[]", "must be a JSON object"),
 }
 

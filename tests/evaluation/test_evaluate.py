@@ -112,15 +112,51 @@ def test_another_methods_pictures_are_found_by_the_persons_name_and_scaled():
         run(*arguments, "64x32")
 
 
-def test_no_picture_is_skipped():
-    write_results()
-    picture_path("out", 1).write_text("<html>")
-    with pytest.raises(ValueError, match=r"000001\.png: not a picture"):
+@pytest.mark.parametrize(("batch_size", "workers"), [(1, 0), (3, 1)])
+def test_missing_items_are_named_and_the_rest_are_scored(batch_size, workers):
+    generated, true = write_results(count=4)
+    picture_path("out", 0).write_text("<html>")
+    picture_path("out", 2).unlink()
+    printed = run("--metrics", "ssim", "--batch-size", batch_size, "--workers", workers)
+    assert "2 of 4 items are missing, and the scores leave them out: 0, 2" in printed
+    assert "item 0: out/pictures/000000.png: not a picture" in printed
+    result = json.loads(Path("out/scores.json").read_text())
+    assert ([gap["item"] for gap in result["missing"]], result["protocol"]["count"]) == ([0, 2], 2)
+    assert result["scores"]["ssim"] == pytest.approx(formulas.ssim(generated[1::2], true[1::2]), abs=SSIM_ROUNDING)
+
+
+def test_nothing_to_score_is_an_error():
+    write_results(count=1)
+    picture_path("out", 0).write_text("<html>")
+    with pytest.raises(ValueError, match=r"only 0 of the 1 items .*000000\.png: not a picture"):
         run("--metrics", "ssim")
-    picture_path("out", 1).unlink()
-    with pytest.raises(ValueError, match=r"lacks 1 of the 3 pictures: 000001\.png"):
+    picture_path("out", 0).unlink()
+    with pytest.raises(ValueError, match=r"has none of the 1 pictures: 000000\.png"):
         run("--metrics", "ssim")
     assert not Path("out/scores.json").exists()
+
+
+def test_only_the_persons_photo_and_box_are_read():
+    root = write_dress_code(Path("set"), 64)
+    _, true = write_results("set")
+    for path in [*root.glob("*/images/*_1.jpg"), *root.glob("*/keypoints/*")]:
+        path.unlink()
+    for path in root.glob("*/label_maps/*"):
+        Image.open(path).point(lambda label: 4 * bool(label)).save(path)
+    result = report("--metrics", "ssim")
+    assert result["protocol"]["pixels_sha256"]["true"] == hashlib.sha256(true.numpy().tobytes()).hexdigest()
+    (root / "dresses/images/21_0.jpg").write_text("<html>")
+    [gap] = report("--metrics", "ssim")["missing"]
+    assert (gap["item"], "21_0.jpg: not a picture" in gap["cause"]) == (2, True)
+
+
+def test_scores_of_a_running_job_or_a_later_release_are_not_replaced():
+    write_results(count=1)
+    with scoring.claimed_scores(Path("out/scores.json")), pytest.raises(OSError, match="another job"):
+        run("--metrics", "ssim")
+    Path("out/scores.json").write_text('{"format_version": 2, "scores": {}, "protocol": {}}')
+    with pytest.raises(ValueError, match="not this command's to replace"):
+        run("--metrics", "ssim")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +168,7 @@ def test_no_picture_is_skipped():
         (["--count", 1001], "has 1000 items"),
         (["--split", "test"], "of the test_paired split"),
         (["--resolution", "32x16"], "lpips needs pictures of 31 pixels"),
-        (["--out", "out/sampling.json"], "holds no scores"),
+        (["--out", "out/sampling.json"], "not this command's to replace"),
     ],
 )
 def test_what_cannot_be_scored_is_refused(arguments, cause):

@@ -13,7 +13,7 @@ from mmvto_fast.data.batch import Example
 from mmvto_fast.data.layout.questions import Layout
 from mmvto_fast.data.preprocess.agnostic import agnostic_image
 from mmvto_fast.data.preprocess.framing import Box, Frame
-from mmvto_fast.data.preprocess.photos import GREY, GarmentPhoto, Keypoints, PersonPhoto
+from mmvto_fast.data.preprocess.photos import GREY, GarmentPhoto, Keypoints, Labels, PersonPhoto
 from mmvto_fast.model.conditions import GARMENT_KINDS, MISSING_POINT, NUM_KEYPOINTS
 
 
@@ -45,10 +45,15 @@ def prepare(
 def framed(person: PersonPhoto, resolution: tuple[int, int]) -> PersonPhoto:
     """The photo and its annotations in the window and at the size that `prepare` gives the picture."""
     frame = Frame.for_person(Box.around(person.parts), person.picture.size, resolution)
-    picture = Image.fromarray(frame.picture(person.picture, _backdrop_colour(person.picture)).numpy())
-    parts = Image.fromarray(person.parts).crop(frame.window).resize(picture.size, Image.Resampling.NEAREST)
+    picture = Image.fromarray(framed_picture(person.picture, person.parts, resolution).numpy())
+    parts = Image.fromarray(person.parts).transform(picture.size, Image.Transform.EXTENT, frame.window)
     pose = frame.pose(person.keypoints)
     return PersonPhoto(picture, np.asarray(parts), np.where(pose < 0, np.nan, pose * picture.size).astype(np.float32))
+
+
+def framed_picture(picture: Image.Image, labels: Labels, resolution: tuple[int, int]) -> Tensor:
+    """`prepare`'s image, which depends only on the photo and on where its parse map is not background."""
+    return Frame.for_person(Box.around(labels), picture.size, resolution).picture(picture, _backdrop_colour(picture))
 
 
 def _cut_out(garment: GarmentPhoto, resolution: tuple[int, int]) -> tuple[Tensor, Keypoints]:

@@ -15,6 +15,7 @@ from mmvto_fast.data.preprocess.photos import Keypoints, Labels, Mask
 from mmvto_fast.model.conditions import MISSING_POINT
 
 MARGIN = 0.02  # left free on each side of what is fitted, as a share of its size
+MAX_WINDOW_PIXELS = 2**26  # a larger window, such as a long thin photo's, is shrunk before it is padded
 
 
 class Box(NamedTuple):
@@ -76,8 +77,10 @@ class Frame(NamedTuple):
 
     def picture(self, picture: Image.Image, padding: tuple[int, ...]) -> Tensor:
         """[H, W, 3] uint8, in the `padding` colour where the window leaves the picture."""
-        padded = Image.new("RGB", self.window.size, padding)
-        padded.paste(picture, (-self.window.left, -self.window.top))
+        shrink = math.ceil(math.sqrt(math.prod(self.window.size) / MAX_WINDOW_PIXELS))
+        left, top, width, height = (round(value / shrink) for value in (*self.window[:2], *self.window.size))
+        padded = Image.new("RGB", (max(1, width), max(1, height)), padding)
+        padded.paste(picture.reduce(shrink) if shrink > 1 else picture, (-left, -top))
         # The same filter as Pillow's, but vectorised for channels-last uint8. At equal sizes it only copies.
         planes = torch.from_numpy(np.array(padded))[None].permute(0, 3, 1, 2)
         return F.interpolate(planes, self.resolution, mode="bilinear", antialias=True)[0].permute(1, 2, 0)

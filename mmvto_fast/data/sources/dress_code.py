@@ -1,4 +1,4 @@
-"""The DressCode folder layout: three categories of people, each with a lay-flat garment and no mask."""
+"""The DressCode folder structure: three categories of people, each with a lay-flat garment and no mask."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
 from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
 from mmvto_fast.data.sources.listing import Listing, stems
+from mmvto_fast.formats import brief
 
 CATEGORY_KINDS = {"upper_body": "upper", "lower_body": "lower", "dresses": "full"}
 NUMBERED_CATEGORIES = {str(number): category for number, category in enumerate(CATEGORY_KINDS)}
@@ -44,7 +45,7 @@ class DressCode(Listing):
         else:
             person, garment, number = stems(line, "person", "garment", "category")
             if number not in NUMBERED_CATEGORIES:
-                raise ValueError(f"the category must be 0 (upper), 1 (lower) or 2 (dress), got {number!r}")
+                raise ValueError(f"the category must be 0 (upper), 1 (lower) or 2 (dress), got {brief(number)}")
             category = NUMBERED_CATEGORIES[number]
         return Record(self._person(person, category), {CATEGORY_KINDS[category]: self._garment(garment, category)})
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,8 +11,11 @@ from numpy.typing import NDArray
 from mmvto_fast.data.errors import blaming
 from mmvto_fast.data.preprocess.framing import Box
 from mmvto_fast.data.preprocess.photos import Keypoints, Labels
+from mmvto_fast.formats import parse_json, read_bounded
 from mmvto_fast.model.conditions import NUM_KEYPOINTS
 
+MAX_FILE_BYTES = 2**20  # OpenPose writes about 4 KB a person, with face and hands
+MAX_COORDINATE = 10**6
 MIN_CONFIDENCE = 0.3  # under it, OpenPose's wrists can be 100 pixels off
 # Where our points are among those of OpenPose's two models. BODY_25 adds the mid-hip and the feet to COCO's 18.
 OPENPOSE_ROWS = {25: [*range(8), *range(9, 19)], 18: list(range(18))}
@@ -23,7 +25,7 @@ DRESS_CODE_SIZE = (384, 512)  # its points are measured on the photo scaled to t
 def read_keypoints(path: str, parts: Labels | None) -> Keypoints:
     """The most confident person's points, in the pixels of the parse map `parts`. Without one, only checks the file."""
     with blaming(path):
-        match json.loads(Path(path).read_bytes()):
+        match parse_json(read_bounded(Path(path), MAX_FILE_BYTES)):
             case {"people": list(people)}:
                 points = _from_openpose(people)
             case {"keypoints": list(rows)}:
@@ -42,7 +44,7 @@ def read_keypoints(path: str, parts: Labels | None) -> Keypoints:
 def _from_openpose(people: list[object]) -> NDArray[np.float32]:
     if not people:
         raise ValueError("holds no person")
-    shapes, wanted = [(3 * count,) for count in OPENPOSE_ROWS], "75 (BODY_25) or 54 (COCO) finite numbers"
+    shapes, wanted = [(3 * count,) for count in OPENPOSE_ROWS], "75 (BODY_25) or 54 (COCO) numbers under a million"
     poses = [
         _numbers(person.get("pose_keypoints_2d"), shapes, f"pose_keypoints_2d must be {wanted}").reshape(-1, 3)
         for person in (person if isinstance(person, dict) else {} for person in people)
@@ -60,9 +62,10 @@ def _from_dress_code(rows: list[object], photo_size: tuple[int, ...]) -> NDArray
 
 def _numbers(values: object, shapes: Sequence[tuple[int, ...]], complaint: str) -> NDArray[np.float32]:
     try:
-        numbers = np.array(values, np.float32)
+        with np.errstate(over="ignore"):
+            numbers = np.array(values, np.float32)
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(complaint) from error
-    if numbers.shape not in shapes or not np.isfinite(numbers).all():
+    if numbers.shape not in shapes or not (abs(numbers) < MAX_COORDINATE).all():
         raise ValueError(complaint)
     return numbers

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from mmvto_fast.data.batch import PAIRED_SPLITS, Example, ExampleDataset
-from mmvto_fast.data.errors import DataError, NoSuchSplit, blaming
+from mmvto_fast.data.errors import DataError, NoSuchSplit, blaming, first_few
 from mmvto_fast.data.records import Record
 from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
 from mmvto_fast.data.sources.loading import load
+from mmvto_fast.formats import brief
 
-MISSING_FILES_SHOWN = 5
+MAX_LIST_BYTES, MAX_LINES, MAX_LINE_LENGTH = 2**31, 10_000_000, 2**16
+MAX_BAD_LINES = 100  # a file with more is no such list
+SEPARATORS = " \t,;"  # between the columns of a pair list; a line of nothing else is blank
 
 
 class Listing(ABC):
@@ -31,41 +36,58 @@ class Listing(ABC):
 
     def scan(self) -> Iterator[tuple[str, Record] | DataError]:
         """Each line of the split with its record, and an error in place of each bad line."""
-        blank = True
+        number = bad_lines = 0
         for number, line in self.lines():
-            blank = False
             try:
                 record = self.parse(line)
             except ValueError as error:
                 yield DataError(self.path, f"line {number}: {error}")
+                if (bad_lines := bad_lines + 1) == MAX_BAD_LINES:
+                    raise DataError(self.path, f"not read past its first {MAX_BAD_LINES} bad lines") from error
             else:
                 if record:
                     yield line, record
-        if blank:
+        if not number:
             yield DataError(self.path, "lists no samples")
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """The lines of every split with their numbers, but for blank ones."""
-        with blaming(self.path), self.path.open(encoding="utf-8-sig") as file:
-            yield from ((number, line) for number, line in enumerate(map(str.strip, file), start=1) if line)
+        with blaming(self.path):
+            _check_size(self.path)
+            with self.path.open(encoding="utf-8-sig") as file:
+                for number, line in enumerate(iter(partial(file.readline, MAX_LINE_LENGTH + 1), ""), start=1):
+                    if len(line.removesuffix("\n")) > MAX_LINE_LENGTH:
+                        raise ValueError(f"line {number} is longer than the limit of {MAX_LINE_LENGTH:,} characters")
+                    if line.strip().strip(SEPARATORS):
+                        yield number, line.strip()
+
+
+def _check_size(path: Path) -> None:
+    """At the speed of the disk, since parsing a list up to its limit takes minutes."""
+    if not path.is_file() or path.stat().st_size > MAX_LIST_BYTES:
+        raise ValueError(f"a list must be an ordinary file of at most {MAX_LIST_BYTES:,} bytes")
+    if path.stat().st_size > MAX_LINES:
+        with path.open(encoding="latin-1") as file:  # any bytes, and any line ends
+            if sum(block.count("\n") for block in iter(partial(file.read, 2**20), "")) > MAX_LINES:
+                raise ValueError(f"has more lines than the limit of {MAX_LINES:,}")
 
 
 def stems(line: str, *columns: str) -> list[str]:
     """The fields of a line that has these columns, without any picture's extension."""
-    fields = line.split()
+    fields = re.findall(rf'[^\s"{SEPARATORS}]+', line)
     if len(fields) != len(columns):
-        raise ValueError(f"expected {len(columns)} columns ({', '.join(columns)}) between tabs or spaces, got {line!r}")
+        raise ValueError(f"expected {len(columns)} columns ({', '.join(columns)}), got {brief(line)}")
     return [field.rpartition(".")[0] if field.lower().endswith(PICTURE_EXTENSIONS) else field for field in fields]
 
 
 class FileDataset(ExampleDataset):
-    """The samples of a listing. Opening checks every line, and that every listed file exists.
+    """The samples of a listing. Opening checks every line, and with `check_files` that every listed file exists.
 
     The lines are kept in one buffer and parsed again on use. Objects for each row would take several times the memory,
     and every forked worker would copy them by touching their reference counts.
     """
 
-    def __init__(self, listing: Listing, resolution: tuple[int, int]) -> None:
+    def __init__(self, listing: Listing, resolution: tuple[int, int], check_files: bool = True) -> None:
         super().__init__(resolution, listing.split)
         self._listing = listing
         self._text, self._bounds = bytearray(), array("Q", [0])
@@ -77,10 +99,10 @@ class FileDataset(ExampleDataset):
             line, record = entry
             self._text += line.encode()
             self._bounds.append(len(self._text))
-            missing.update((path, None) for path in record.paths() if not folders.has(path))
+            if check_files:
+                missing.update((path, None) for path in record.paths() if not folders.has(path))
         if missing:
-            shown = [*missing][:MISSING_FILES_SHOWN] + ["..."] * (len(missing) > MISSING_FILES_SHOWN)
-            raise DataError(listing.path, f"needs files that do not exist ({len(missing)}): {', '.join(shown)}")
+            raise DataError(listing.path, f"needs files that do not exist ({len(missing)}): {first_few(missing)}")
         if not len(self):
             raise NoSuchSplit(listing.path, f"has no row of the {listing.split} split")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from mmvto_fast.data.layout.text import parse_layout
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
 from mmvto_fast.data.sources.listing import Listing
 from mmvto_fast.data.sources.schemes import SCHEMES
+from mmvto_fast.formats import Format, brief
 from mmvto_fast.model.conditions import GARMENT_KINDS
 
 # Each row has its own version and there is no header, so that manifests can be joined, cut and shuffled as text.
 VERSION = 1
+ROW_FORMAT = Format(VERSION, key="version")
 WEARER_KEYS = frozenset(PersonFiles._fields) - frozenset(LayFlatFiles._fields)
 
 
@@ -34,7 +37,7 @@ class Manifest(Listing):
         row = _decode(line)
         # First, because a newer row may have keys that this release would call unknown.
         if isinstance(row, dict) and row.get("version", VERSION) != VERSION:
-            raise ValueError(f"has format version {row['version']!r}, but this release reads only version {VERSION}")
+            ROW_FORMAT.check(row)
         _check_keys(row, "the row", ("person", "garments"), optional=("layout", "model_labelled", "split", "version"))
         if "model_labelled" in row:
             _check_marks(row["model_labelled"])
@@ -67,7 +70,7 @@ class Manifest(Listing):
     def _path(self, fields: dict[str, Any], name: str, key: str) -> str:
         path = fields[key]
         if not path or not isinstance(path, str):
-            raise ValueError(f"{name}.{key} must be a path, got {path!r}")
+            raise ValueError(f"{name}.{key} must be a path, got {brief(path)}")
         return path if path.startswith(os.sep) else self._folder + path  # os.path.join is slow a million times over
 
 
@@ -75,8 +78,8 @@ def _to_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Leaves out nulls, which is how tables export an empty cell."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"has the key {max(fields, key=keys.count)!r} twice")
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"has the key {brief(repeated)} twice")
     return {key: value for key, value in pairs if value is not None} if None in fields.values() else fields
 
 
@@ -97,7 +100,9 @@ def _check_keys(value: object, name: str, required: Collection[str], optional: C
         raise ValueError(f"{name} must be a JSON object, got {type(value).__name__}")
     for key in value:
         if key not in required and key not in optional:
-            raise ValueError(f"{name} has the unknown key {key!r}; its keys are {', '.join([*required, *optional])}")
+            raise ValueError(
+                f"{name} has the unknown key {brief(key)}; its keys are {', '.join([*required, *optional])}"
+            )
     for key in required:
         if key not in value:
             raise ValueError(f"{name} lacks the key {key!r}")
@@ -106,7 +111,7 @@ def _check_keys(value: object, name: str, required: Collection[str], optional: C
 
 def _choice(value: object, name: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {brief(value)}")
     return value
 
 
@@ -122,7 +127,7 @@ def _layout(value: object) -> Layout:
 
 def _check_marks(marks: object) -> None:
     if not isinstance(marks, dict) or not all(isinstance(questions, list) for questions in marks.values()):
-        raise ValueError(f"model_labelled must give each model's name a list of layout keys, got {marks!r}")
+        raise ValueError(f"model_labelled must give each model's name a list of layout keys, got {brief(marks)}")
     for questions in marks.values():
         for question in questions:
             _choice(question, "a key under model_labelled", Layout._fields)

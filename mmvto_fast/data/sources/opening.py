@@ -15,15 +15,18 @@ from mmvto_fast.data.sources.viton_hd import VitonHD
 PROCEDURAL = "procedural"
 
 
-def open_dataset(source: str, resolution: tuple[int, int], split: str = "train", seed: int = 0) -> ExampleDataset:
+def open_dataset(
+    source: str, resolution: tuple[int, int], split: str = "train", seed: int = 0, *, check_files: bool = True
+) -> ExampleDataset:
     """Open "procedural", a VITON-HD or DressCode folder or a manifest at (height, width).
 
     Only procedural data depends on `seed`. Raises `NoSuchSplit` if the source lacks the split, and `DataError` for a
-    bad line or a missing file. A file that exists but is bad raises `DataError` when its item is read.
+    bad line or a missing file. A file that exists but is bad raises `DataError` when its item is read, and with
+    `check_files=False` so does a missing one.
     """
     if source == PROCEDURAL:
         return Procedural(resolution, split=split, seed=seed)
-    return FileDataset(open_listing(source, split), resolution)
+    return FileDataset(open_listing(source, split), resolution, check_files)
 
 
 def open_listing(source: str, split: str) -> Listing:
@@ -36,4 +39,6 @@ def open_listing(source: str, split: str) -> Listing:
     if VitonHD.lives_in(path):
         return VitonHD(path, split)
     expected = f'a manifest, a VITON-HD folder (with train/), a DressCode folder (with upper_body/) or "{PROCEDURAL}"'
-    raise DataError(path, f"{'unknown layout' if path.exists() else 'no such folder or file'}; expected {expected}")
+    raise DataError(
+        path, f"{'unknown folder structure' if path.exists() else 'no such folder or file'}; expected {expected}"
+    )

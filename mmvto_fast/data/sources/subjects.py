@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from mmvto_fast.data.batch import ExampleDataset
@@ -17,6 +18,7 @@ from mmvto_fast.data.sources.loading import load_garment, load_person
 from mmvto_fast.data.sources.opening import PROCEDURAL
 from mmvto_fast.data.sources.schemes import SCHEMES
 from mmvto_fast.data.sources.viton_hd import VitonFiles
+from mmvto_fast.formats import brief
 
 Name = str | os.PathLike[str]
 Person = Name | PersonFiles | PersonPhoto
@@ -66,7 +68,7 @@ def person_of(dataset: ExampleDataset, index: int) -> PersonPhoto:
 
 def _checked(files: PersonFiles) -> PersonFiles:
     if files.labels not in SCHEMES:
-        raise ValueError(f"labels must be one of {', '.join(SCHEMES)}, got {files.labels!r}")
+        raise ValueError(f"labels must be one of {', '.join(SCHEMES)}, got {brief(files.labels)}")
     return files
 
 
@@ -75,14 +77,14 @@ def _drawn_index(name: Name) -> int | None:
     if source != PROCEDURAL:
         return None
     count = SPLIT_LENGTHS[_DRAWN_SPLIT]
-    if not (number.isdecimal() and int(number) < count):
-        raise ValueError(f"a drawn figure or garment is {PROCEDURAL}:N with N from 0 to {count - 1}, got {name!r}")
+    if not (re.fullmatch("[0-9]{1,9}", number) and int(number) < count):
+        raise ValueError(f"a drawn figure or garment is {PROCEDURAL}:N with N from 0 to {count - 1}, got {brief(name)}")
     return int(number)
 
 
 def _files_of(name: Name) -> PersonFiles | LayFlatFiles:
     path = Path(name).expanduser().absolute()
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise DataError(name if isinstance(name, str) else path, "no such file")
     folder, home = path.parent.name, path.parent.parent
     files: PersonFiles | LayFlatFiles | None = None

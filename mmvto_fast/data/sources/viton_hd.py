@@ -1,4 +1,4 @@
-"""The VITON-HD folder layout: people and lay-flat tops."""
+"""The VITON-HD folder structure: people and lay-flat tops."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ LEAST_TOLERANCE, TOLERANCE_A_LEVEL_OF_CONTRAST = 2, 0.06
 PLAIN_BORDER_SHARE = 0.6  # the garment may touch the rest
 
 
-def off_plain_ground(picture: Image.Image) -> Mask:
+def off_backdrop(picture: Image.Image) -> Mask:
     """All but the ground: the pixels of the border's colour that a straight line of that colour joins to an edge.
 
     White stripes and prints inside the garment therefore stay. So does ground that the garment encloses. A flood fill
