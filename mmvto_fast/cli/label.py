@@ -1,6 +1,7 @@
 """`mmvto-fast label train` and `mmvto-fast label write`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -12,25 +13,30 @@ from rich.progress import Progress
 from rich.table import Table
 
 from mmvto_fast.cli import options
-from mmvto_fast.labelling.accuracy import PREDICTION_BATCH
+from mmvto_fast.data.errors import DataError
+from mmvto_fast.formats import shortened
 from mmvto_fast.labelling.fine_tuning import Settings, fine_tune_and_judge
+from mmvto_fast.labelling.labeller import PREDICTION_BATCH
 from mmvto_fast.labelling.samples import labelled_samples
-from mmvto_fast.labelling.storage import check_new_folder, load_labeller, save_labeller
-from mmvto_fast.labelling.writing import Job
+from mmvto_fast.labelling.storage import load_labeller, save_labeller
+from mmvto_fast.labelling.writing import write_labels
+from mmvto_fast.publishing import claimed_folder
 
 STEPS_A_LINE = 10
 ROW_FATES = {
     "labelled": "labelled",
-    "complete": "had every answer already",
-    "unworn": "left as they are: nobody is shown wearing the top that they try on",
-    "unreadable": "left as they are: their photo cannot be read",
+    "complete": "had every answer that their garment's photo can give",
+    "no_top": "have no upper or full-body garment to label",
+    "faulty": "not labelled, for the faults above",
 }
 
 label = typer.Typer(
     name="label", help="Fine-tune a vision-language model on layouts, and label photos with it.", no_args_is_help=True
 )
 Model = Annotated[str, typer.Option(help="A vision-language model's folder, or its name on the Hugging Face hub.")]
-Precision = Annotated[str, typer.Option(help="Of the model's weights: auto, bf16 or fp32.")]
+Precision = Annotated[
+    str, typer.Option(help="Of the model's weights: bf16, fp32, or auto, which for a fine-tuned one is fp32.")
+]
 
 
 @label.command()
@@ -55,20 +61,25 @@ def train(
     """
     size = None if resolution is None else options.parse_resolution(resolution)
     settings = Settings(steps, batch_size, micro_batch, learning_rate, seed)
-    samples = labelled_samples(data, held_out_samples, training_samples)
-    out = out.expanduser()
-    check_new_folder(out)
-    labeller = load_labeller(model, size, precision)
-    losses: list[float] = []
+    out, losses, faults = out.expanduser(), list[float](), set[str]()
+
+    def on_fault(fault: DataError) -> None:
+        if (text := shortened(str(fault))) not in faults:
+            faults.add(text)
+            typer.echo(f"warning: left out: {text}", err=True)
 
     def on_step(step: int, loss: float) -> None:
         losses.append(loss)
         if step % STEPS_A_LINE == 0:
             typer.echo(f"step {step} of {steps}: loss {fmean(losses[-STEPS_A_LINE:]):.3f}", err=True)
 
-    report = {"model": model, "data": data} | fine_tune_and_judge(labeller, samples, settings, on_step)
-    labeller.name = f"{labeller.name}, fine-tuned as {out.resolve().name}"
-    save_labeller(labeller, out, report)
+    with claimed_folder(out) as output:
+        samples = labelled_samples(data, on_fault, held_out_samples, training_samples)
+        labeller = load_labeller(model, size, precision)
+        results = fine_tune_and_judge(labeller, samples, settings, on_step, on_fault)
+        report = {"model": model, "data": data, **results, "faults": len(faults)}
+        labeller.name = f"{labeller.name}, fine-tuned as {output.path.name}"
+        output.publish(partial(save_labeller, labeller, report))
     if as_json:
         typer.echo(json.dumps(report, indent=2))
         return
@@ -82,27 +93,32 @@ def write(
     data: Annotated[str, typer.Option(help="A manifest, or a VITON-HD or DressCode folder.")],
     out: Annotated[Path, typer.Option(help="The manifest to write: a new file, or --data itself.")],
     replace: Annotated[str, typer.Option(help="The existing answers to label again: none, model or all.")] = "none",
-    batch_size: Annotated[int, typer.Option(min=1, help="Photos in one forward pass.")] = PREDICTION_BATCH,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows in one forward pass.")] = PREDICTION_BATCH,
     precision: Precision = "auto",
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a manifest with the unknown attributes filled in, marked as model-labelled. Exits with 1 on a bad photo."""
-    job = Job(data, out.expanduser(), replace)
-    labeller = load_labeller(model, precision=precision)
-    console = Console(stderr=True)
+    """Write a manifest with each row's unknown attributes read from its garment's photo, and marked as model-labelled.
+
+    Exits with 1 if a row is faulty; the others are still labelled.
+    """
+    load, console = partial(load_labeller, model, precision=precision), Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("labelling", total=len(job.queries))
-        outcome = job.run(labeller, batch_size, on_photos=lambda count: progress.advance(task, count))
+        task = progress.add_task("labelling", total=None)
+
+        def on_rows(done: int, total: int) -> None:
+            progress.update(task, completed=done, total=total)
+
+        outcome = write_labels(data, out.expanduser(), load, replace, batch_size, on_rows)
     if as_json:
         faults = [{"path": file, "cause": cause} for file, cause in outcome.faults]
         rows = {fate: outcome.rows[fate] for fate in ROW_FATES}
-        typer.echo(json.dumps({"manifest": str(out), "model": labeller.name, "rows": rows, "faults": faults}, indent=2))
+        typer.echo(json.dumps({"manifest": str(out), "model": outcome.model, "rows": rows, "faults": faults}, indent=2))
     else:
         for file, cause in outcome.faults:
-            typer.echo(f"{file!r}: {cause}")
+            typer.echo(shortened(f"{file!r}: {cause}"))
         for fate, count in outcome.rows.items():
             typer.echo(f"{count:,} rows {ROW_FATES[fate]}")
-        typer.echo(f"wrote {out}; the new answers are marked as model-labelled by {labeller.name!r}")
+        typer.echo(f"wrote {out}; the new answers are marked as model-labelled by {outcome.model!r}")
     if outcome.faults:
         raise typer.Exit(1)
 
@@ -112,6 +128,8 @@ def _accuracy_table(report: dict[str, Any]) -> Table:
     for header in ("held-out photos", *report["accuracy"]):
         table.add_column(header, justify="right")
     for question, count in report["held_out_photos"].items():
-        shares = (f"{scores[question]:.1%}" if count else "" for scores in report["accuracy"].values())
+        shares = (
+            "" if scores[question] is None else f"{scores[question]:.1%}" for scores in report["accuracy"].values()
+        )
         table.add_row(question, str(count), *shares)
     return table

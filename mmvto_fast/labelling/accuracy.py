@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, mode
 
-from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, Layout, agrees
-from mmvto_fast.labelling.labeller import Labeller
-from mmvto_fast.labelling.samples import Sample
+from PIL import Image
 
-PREDICTION_BATCH = 32  # decoding reads all the weights for each token, so small batches waste time
+from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, Layout, agrees
+from mmvto_fast.labelling.labeller import PREDICTION_BATCH, Labeller
+from mmvto_fast.labelling.samples import batched
+
 ALL = "all"
 
 
 def accuracy(predicted: Sequence[Layout], labels: Sequence[Layout]) -> dict[str, float | None]:
     """For each attribute over the labels that have it, or None if none has; and under `ALL`, for whole labels."""
     pairs = list(zip(predicted, labels, strict=True))
-    scores: dict[str, float | None] = {}
-    for column, question in enumerate(Layout._fields):
-        hits = [guess[column] == label[column] for guess, label in pairs if label[column]]
-        scores[question] = fmean(hits) if hits else None
-    return scores | {ALL: fmean(agrees(guess, label) for guess, label in pairs)}
+    hits = {
+        question: [guess[column] == label[column] for guess, label in pairs if label[column]]
+        for column, question in enumerate(Layout._fields)
+    }
+    hits[ALL] = [agrees(guess, label) for guess, label in pairs]
+    return {question: fmean(each) if each else None for question, each in hits.items()}
 
 
 def majority_accuracy(training: Sequence[Layout], labels: Sequence[Layout]) -> dict[str, float | None]:
@@ -32,9 +34,9 @@ def majority_accuracy(training: Sequence[Layout], labels: Sequence[Layout]) -> d
     return accuracy([each] * len(labels), labels) | {ALL: accuracy([whole] * len(labels), labels)[ALL]}
 
 
-def held_out_accuracy(labeller: Labeller, samples: Sequence[Sample]) -> dict[str, float | None]:
-    predicted = []
-    for start in range(0, len(samples), PREDICTION_BATCH):
-        batch = samples[start : start + PREDICTION_BATCH]
-        predicted += labeller.predict([sample.photo(labeller.resolution) for sample in batch])
-    return accuracy(predicted, [sample.label for sample in samples])
+def held_out_accuracy(labeller: Labeller, photos: Iterable[tuple[Image.Image, Layout]]) -> dict[str, float | None]:
+    predicted, labels = [], []
+    for batch in batched(photos, PREDICTION_BATCH):
+        predicted += labeller.predict([photo for photo, _ in batch])
+        labels += [label for _, label in batch]
+    return accuracy(predicted, labels)

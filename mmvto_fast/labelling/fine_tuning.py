@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib import metadata
-from itertools import islice
 from random import Random
 from typing import Any
 
 import torch
+from PIL import Image
 
 from mmvto_fast.data.layout.questions import Layout
+from mmvto_fast.formats import check_count
 from mmvto_fast.labelling.accuracy import ALL, held_out_accuracy, majority_accuracy
-from mmvto_fast.labelling.labeller import Labeller
-from mmvto_fast.labelling.samples import Sample, Samples
+from mmvto_fast.labelling.labeller import MAX_BATCH, Labeller
+from mmvto_fast.labelling.samples import OnFault, Sample, Samples, batched, readable
 from mmvto_fast.measure.environment import environment
 
 ADAPTER_RANK = 16
 WARMUP_SHARE = 0.1  # of the steps; the learning rate then falls linearly
+MAX_STEPS = 1_000_000
+
+OnStep = Callable[[int, float], object]  # gets a step's number and loss
 
 
 @dataclass(frozen=True)
@@ -31,24 +36,31 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "micro_batch", "learning_rate"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be positive and finite, got {getattr(self, name)}")
+        check_count("steps", self.steps, MAX_STEPS)
+        check_count("batch_size", self.batch_size, MAX_BATCH)
+        check_count("micro_batch", self.micro_batch, MAX_BATCH)
+        check_count("seed", self.seed, 2**64 - 1, least=0)
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"learning_rate must be positive and finite, got {self.learning_rate}")
 
 
 def fine_tune_and_judge(
-    labeller: Labeller, samples: Samples, settings: Settings, on_step: Callable[[int, float], object]
+    labeller: Labeller, samples: Samples, settings: Settings, on_step: OnStep, on_fault: OnFault
 ) -> dict[str, Any]:
-    """Fine-tune, and report the held-out accuracy before and after with what it takes to repeat the run."""
-    labels = [sample.label for sample in samples.held_out]
+    """Fine-tune, and report the held-out accuracy before and after with what it takes to repeat the run.
+
+    The labeller is left as an ordinary model, in fp32 on the CPU. A photo that cannot be read is passed over.
+    """
+    held_out = partial(readable, samples.held_out, labeller.resolution, on_fault)
+    if not (labels := [label for _, label in held_out()]):
+        raise ValueError("none of the held-out photos can be read")
     majority = majority_accuracy([sample.label for sample in samples.training], labels)
     labeller.remember_photos()
-    before = held_out_accuracy(labeller, samples.held_out)
-    fine_tune(labeller, samples.training, settings, on_step)
-    after = held_out_accuracy(labeller, samples.held_out)
+    before = held_out_accuracy(labeller, held_out())
+    adapted = fine_tune(labeller, samples.training, settings, on_step, on_fault)
     counts = {question: sum(bool(getattr(label, question)) for label in labels) for question in Layout._fields}
-    return {
-        "accuracy": {"majority": majority, "before": before, "after": after},
+    report = {
+        "accuracy": {"majority": majority, "before": before, "after": held_out_accuracy(labeller, held_out())},
         "held_out_photos": counts | {ALL: len(labels)},
         "training_photos": len(samples.training),
         **asdict(settings),
@@ -56,12 +68,15 @@ def fine_tune_and_judge(
         **environment(labeller.model.device),
         **{library: metadata.version(library) for library in ("transformers", "peft")},
     }
+    # In bf16 the sum would lose every update under 2^-9 of its weight. The GPU may have no room for fp32.
+    labeller.model = adapted.to("cpu", torch.float32).merge_and_unload()
+    return report
 
 
 def fine_tune(
-    labeller: Labeller, samples: Sequence[Sample], settings: Settings, on_step: Callable[[int, float], object]
-) -> None:
-    """Train adapters and merge them in, which leaves an ordinary model. `on_step` gets each step's number and loss."""
+    labeller: Labeller, samples: Sequence[Sample], settings: Settings, on_step: OnStep, on_fault: OnFault
+) -> Any:
+    """Add adapters to the labeller's model and train them. Returns peft's wrapper, which can merge them in."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(settings.seed)
@@ -74,15 +89,13 @@ def fine_tune(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: min((done + 1) / warmup, (settings.steps - done) / (settings.steps - warmup + 1))
     )
-    stream = _epochs(samples, rng)
-    for step in range(1, settings.steps + 1):
-        # Only a caption with an outer top runs on to the last question. Grouping them saves padding.
-        batch = sorted(islice(stream, settings.batch_size), key=lambda sample: sample.label.outer)
+    batches = batched(_epochs(samples, labeller.resolution, rng, on_fault), settings.batch_size)
+    for step, batch in zip(range(1, settings.steps + 1), batches, strict=False):
         total = 0.0
-        for start in range(0, len(batch), settings.micro_batch):
-            part = batch[start : start + settings.micro_batch]
-            photos = [sample.photo(labeller.resolution) for sample in part]
-            loss = labeller.losses(photos, [sample.label for sample in part], rng).sum() / len(batch)
+        # Only a caption with an outer top runs on to the last question. Grouping them saves padding.
+        for part in batched(sorted(batch, key=lambda pair: pair[1].outer), settings.micro_batch):
+            photos, labels = zip(*part, strict=True)
+            loss = labeller.losses(photos, labels, rng).sum() / len(batch)
             loss.backward()
             total += loss.item()
         if not math.isfinite(total):
@@ -92,7 +105,7 @@ def fine_tune(
         optimizer.zero_grad()
         schedule.step()
         on_step(step, total)
-    labeller.model = adapted.merge_and_unload()
+    return adapted
 
 
 def _adapted_layers(model: Any) -> list[str]:
@@ -100,8 +113,12 @@ def _adapted_layers(model: Any) -> list[str]:
     return [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear) and layer in adapted]
 
 
-def _epochs(samples: Sequence[Sample], rng: Random) -> Iterator[Sample]:
-    if not samples:
-        raise ValueError("samples must not be empty")
+def _epochs(
+    samples: Sequence[Sample], resolution: tuple[int, int], rng: Random, on_fault: OnFault
+) -> Iterator[tuple[Image.Image, Layout]]:
     while True:
-        yield from rng.sample(samples, len(samples))
+        epoch = readable(rng.sample(samples, len(samples)), resolution, on_fault)
+        if not (first := next(epoch, None)):
+            raise ValueError("none of the training photos can be read")
+        yield first
+        yield from epoch

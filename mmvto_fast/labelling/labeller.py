@@ -17,6 +17,8 @@ from mmvto_fast.data.layout.questions import Layout
 from mmvto_fast.labelling.caption_tree import CaptionTree
 from mmvto_fast.labelling.feature_cache import CACHEABLE_MODELS, FeatureCache
 
+PREDICTION_BATCH = 32  # decoding reads all the weights for each token, so small batches waste time
+MAX_BATCH, MAX_SIDE = 1024, 4096
 INSTRUCTION = "Describe the garment layout."
 _REQUEST = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": INSTRUCTION}]}
 

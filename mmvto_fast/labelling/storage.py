@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
-from mmvto_fast.data.errors import blaming
-from mmvto_fast.labelling.labeller import Labeller
+from mmvto_fast.formats import Format, brief, check_count, read_json, reading, shortened
+from mmvto_fast.labelling.labeller import MAX_SIDE, Labeller
 from mmvto_fast.measure.environment import default_device
 from mmvto_fast.model.precision import resolve_precision
 
-FORMAT_VERSION = 1
+FORMAT = Format()
 RECORD_FILE = "labeller.json"
 DEFAULT_RESOLUTION = (512, 256)
+MAX_LAYERS = 1000
 _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 
 
 def load_labeller(model: str, resolution: tuple[int, int] | None = None, precision: str = "auto") -> Labeller:
-    """From a folder or a name on the Hugging Face hub. `resolution` defaults to the one that it was fine-tuned at."""
+    """From a folder or a name on the Hugging Face hub. `resolution` defaults to the one that it was fine-tuned at.
+
+    For a fine-tuned labeller "auto" is fp32, since bf16 weights would round away its smaller updates.
+    """
+    if resolution:
+        _check_resolution(resolution)
     if not all(map(find_spec, ("transformers", "peft", "torchvision"))):
         raise ValueError("labelling needs transformers, peft and torchvision: pip install 'mmvto_fast[transformers]'")
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     device = default_device()
-    dtype = torch.bfloat16 if resolve_precision(precision, device) == "bf16" else torch.float32
     folder, name = _locate(model)
-    name, trained_at = _read_record(folder) if (folder / RECORD_FILE).exists() else (name, DEFAULT_RESOLUTION)
+    trained_at = DEFAULT_RESOLUTION
+    if (folder / RECORD_FILE).exists():
+        name, trained_at = _read_record(folder / RECORD_FILE)
+        precision = "fp32" if precision == "auto" else precision
+    dtype = torch.bfloat16 if resolve_precision(precision, device) == "bf16" else torch.float32
     try:
+        _check_size(folder)
         loaded: Any = AutoModelForImageTextToText.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
@@ -48,26 +57,11 @@ def load_labeller(model: str, resolution: tuple[int, int] | None = None, precisi
     return Labeller(network.to(device), processor, name, resolution or trained_at)
 
 
-def check_new_folder(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"{folder} exists already; give a new or empty folder")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-
-
-def save_labeller(labeller: Labeller, folder: Path, facts: Mapping[str, Any]) -> None:
-    """The folder appears whole or not at all."""
-    folder = folder.resolve()
-    check_new_folder(folder)
+def save_labeller(labeller: Labeller, facts: Mapping[str, Any], folder: Path) -> None:
     height, width = labeller.resolution
-    record = {"format_version": FORMAT_VERSION, "name": labeller.name, "height": height, "width": width, **facts}
-    with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
-        partial = Path(scratch, folder.name)
-        labeller.model.save_pretrained(partial)
-        labeller.processor.save_pretrained(partial)
-        (partial / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
-        for weights in partial.glob("*.safetensors"):  # safetensors gives the owner alone access
-            weights.chmod((partial / RECORD_FILE).stat().st_mode)
-        partial.replace(folder)
+    labeller.model.save_pretrained(folder)
+    labeller.processor.save_pretrained(folder)
+    (folder / RECORD_FILE).write_text(FORMAT.text({"name": labeller.name, "height": height, "width": width, **facts}))
 
 
 def _locate(model: str) -> tuple[Path, str]:
@@ -84,15 +78,37 @@ def _locate(model: str) -> tuple[Path, str]:
         ) from error
 
 
-def _read_record(folder: Path) -> tuple[str, tuple[int, int]]:
-    with blaming(folder / RECORD_FILE):
-        match json.loads((folder / RECORD_FILE).read_bytes()):
-            case {"format_version": version} if version != FORMAT_VERSION:
-                raise ValueError(f"has format version {version!r}, but this release reads only {FORMAT_VERSION}")
-            case {"name": str(name), "height": int(height), "width": int(width)} if min(height, width) > 0:
-                return name, (height, width)
-        raise ValueError("must hold a name, a height and a width")
+def _read_record(path: Path) -> tuple[str, tuple[int, int]]:
+    record = FORMAT.read(path)
+    with reading(path):
+        _check_resolution(resolution := (record["height"], record["width"]))
+        if not isinstance(record["name"], str):
+            raise ValueError(f"name must be text, got {brief(record['name'])}")
+    return record["name"], resolution
+
+
+def _check_resolution(resolution: tuple[int, int]) -> None:
+    for name, side in zip(("height", "width"), resolution, strict=True):
+        check_count(f"a labeller's {name}", side, MAX_SIDE)
+
+
+def _check_size(folder: Path) -> None:
+    """`transformers` would build and fill whatever `config.json` describes, and only then miss its weights."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    tables = [read_json(folder / "config.json")]
+    for table in tables:  # which grows by the nested ones
+        for key, value in table.items() if isinstance(table, dict) else ():
+            tables.append(value)
+            if isinstance(value, int) and re.search("(layers?|depth)$", key) and value > MAX_LAYERS:
+                raise ValueError(f"its {key} is over the limit of {MAX_LAYERS:,}")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        parameters = AutoModelForImageTextToText.from_config(config, trust_remote_code=False).num_parameters()
+    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    if parameters > 8 * stored:  # a bit each
+        raise ValueError(f"it has {parameters:,} parameters, but only {stored:,} bytes of .safetensors files")
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return shortened(str(error).strip().partition("\n")[0])

@@ -5,128 +5,142 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.layout.questions import Layout
-from mmvto_fast.data.records import PersonFiles
+from mmvto_fast.data.layout.questions import Layout, Rolled
 from mmvto_fast.data.sources.opening import PROCEDURAL
-from mmvto_fast.labelling.accuracy import PREDICTION_BATCH
-from mmvto_fast.labelling.labeller import Labeller
-from mmvto_fast.labelling.rows import Row, fields_seen_from, read_photo, read_rows
-from mmvto_fast.model.storage import write_atomically
+from mmvto_fast.formats import brief, check_count
+from mmvto_fast.labelling.labeller import MAX_BATCH, PREDICTION_BATCH, Labeller
+from mmvto_fast.labelling.photos import QUESTIONS_OF_KIND, Photo, answering_photo
+from mmvto_fast.labelling.rows import BadLine, Row, read_rows
+from mmvto_fast.labelling.samples import batched
+from mmvto_fast.publishing import claimed_file
 
-REPLACEABLE: dict[str, Callable[[Row], Collection[str]]] = {
-    "none": lambda row: (),
-    "model": lambda row: row.model_labelled,
-    "all": lambda row: Layout._fields,
-}
-
-
-class Query(NamedTuple):
-    """What the labeller is asked. Rows that ask the same share one answer."""
-
-    photo: PersonFiles
-    known: Layout
+REPLACE = ("none", "model", "all")
 
 
 @dataclass
 class Outcome:
-    rows: Counter[str] = field(default_factory=Counter)  # how many were labelled, complete, unworn and unreadable
+    model: str
+    rows: Counter[str] = field(default_factory=Counter)  # how many were labelled, complete, no_top and faulty
     faults: dict[tuple[str, ...], None] = field(default_factory=dict)  # (path, cause), each once
 
 
-class Job:
-    """Checks every row and the place to write to when it is made, before any model is loaded.
+def write_labels(
+    source: str,
+    out: Path,
+    load_labeller: Callable[[], Labeller],
+    replace: str = "none",
+    batch_size: int = PREDICTION_BATCH,
+    on_rows: Callable[[int, int], object] = lambda done, total: None,
+) -> Outcome:
+    """`out` is a new file, or `source` itself. `replace` says which answers give way: none, a model's, or all.
 
-    `out` is a new file, or `source` itself. `replace` says which answers give way: none, a model's, or all.
+    A faulty row stays as it is, so that a second run has only such rows left to do.
     """
+    if replace not in REPLACE:
+        raise ValueError(f"replace must be one of {', '.join(REPLACE)}, got {brief(replace)}")
+    if source == PROCEDURAL:
+        raise ValueError("procedural figures have exact layouts already, and no files to list")
+    check_count("batch_size", batch_size, MAX_BATCH)
+    with claimed_file(out, Path(source).expanduser().samefile) as output:
+        total = sum(1 for _ in read_rows(source))
+        job = _Job(load_labeller(), replace, os.path.realpath(out.parent))
 
-    def __init__(self, source: str, out: Path, replace: str = "none") -> None:
-        if replace not in REPLACEABLE:
-            raise ValueError(f"replace must be one of {', '.join(REPLACEABLE)}, got {replace!r}")
-        if source == PROCEDURAL:
-            raise ValueError("procedural figures have exact layouts already, and no files to list")
-        self._source, self._out, self._replaceable = source, out, REPLACEABLE[replace]
-        self._found = _stamp(out)
-        self.queries = list(dict.fromkeys(filter(None, map(self._query, read_rows(source)))))
-        if out.exists() and (out.is_dir() or not out.samefile(Path(source).expanduser())):
-            raise ValueError(f"{out} exists already; give a new file, or the manifest that is being labelled")
-        out.parent.mkdir(parents=True, exist_ok=True)
+        def write(draft: Path) -> None:
+            # A file name that is not UTF-8 becomes JSON's own escape.
+            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                for rows in batched(read_rows(source), batch_size):
+                    file.writelines(f"{line}\n" for line in job.lines(rows))
+                    on_rows(job.outcome.rows.total(), total)
 
-    def run(
-        self,
-        labeller: Labeller,
-        batch_size: int = PREDICTION_BATCH,
-        on_photos: Callable[[int], object] = lambda _: None,
-    ) -> Outcome:
-        """A row whose photo cannot be read stays as it is, so that a second run has only such rows left to do."""
-        outcome = Outcome()
-        answers: dict[Query, Layout] = {}
-        for start in range(0, len(self.queries), batch_size):
-            batch, photos = self.queries[start : start + batch_size], {}
-            for query in batch:
-                try:
-                    photos[query] = read_photo(query.photo, labeller.resolution)
-                except DataError as fault:
-                    outcome.faults[fault.args] = None
-            if photos:
-                layouts = labeller.predict(list(photos.values()), [query.known for query in photos])
-                answers.update(zip(photos, layouts, strict=True))
-            on_photos(len(batch))
-        out = self._out.resolve()  # through a link, not over it
-        write_atomically(out, lambda path: self._write(path, answers, labeller.name, outcome.rows))
-        if self._found:
-            out.chmod(self._found.mode)
-        return outcome
-
-    def _write(self, path: Path, answers: dict[Query, Layout], model: str, tally: Counter[str]) -> None:
-        folder = os.path.realpath(self._out.parent)
-        # A file name that is not UTF-8 becomes JSON's own escape.
-        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for row in read_rows(self._source):
-                fields, query = fields_seen_from(row, folder), self._query(row)
-                if query and query in answers:
-                    fields |= _labels(row, self._kept(row), answers[query], model)
-                    tally["labelled"] += 1
-                else:
-                    tally["unreadable" if query else "complete" if row.photo else "unworn"] += 1
-                print(json.dumps(fields, ensure_ascii=False), file=file)
-        if _stamp(self._out) != self._found:
-            raise ValueError(f"{self._out} changed while the photos were being labelled, and is left as it is now")
-
-    def _kept(self, row: Row) -> set[str]:
-        """The answers that stay. A "not_applicable" that is spelt out is one of them."""
-        given = row.fields.get("layout")
-        answers = given if isinstance(given, dict) else row.record.layout._asdict()
-        return {question for question, answer in answers.items() if answer} - set(self._replaceable(row))
-
-    def _query(self, row: Row) -> Query | None:
-        if not row.photo or len(self._kept(row)) == len(Layout._fields):
-            return None
-        return Query(row.photo, row.layout_without(self._replaceable(row)))
+        output.publish(write)
+    return job.outcome
 
 
-def _labels(row: Row, kept: set[str], predicted: Layout, model: str) -> dict[str, Any]:
-    layout = predicted._replace(**{question: getattr(row.record.layout, question) for question in kept})
-    earlier = row.fields.get("model_labelled") or {}
-    marks = {
-        name: [question for question in questions or () if question in kept] for name, questions in earlier.items()
-    }
-    marks[model] = [question for question in Layout._fields if question not in kept or question in marks.get(model, ())]
-    return {
-        "layout": {question: answer.name.lower() for question, answer in layout._asdict().items()},
-        "model_labelled": {name: questions for name, questions in marks.items() if questions},
-    }
+class _Query(NamedTuple):
+    """What the labeller is asked. Rows that ask the same share one answer."""
+
+    photo: Photo
+    known: Layout
 
 
-class _Stamp(NamedTuple):
-    modified: int
-    mode: int
+class _Verdict(NamedTuple):
+    """What becomes of a row."""
+
+    fate: str
+    kept: Collection[str] = ()  # the questions whose answers stay
+    query: _Query | None = None
 
 
-def _stamp(path: Path) -> _Stamp | None:
-    return _Stamp(path.stat().st_mtime_ns, path.stat().st_mode) if path.exists() else None
+class _Job:
+    def __init__(self, labeller: Labeller, replace: str, folder: str) -> None:
+        self._labeller, self._replace, self._folder = labeller, replace, folder
+        self._answers: dict[_Query, Layout] = {}
+        self.outcome = Outcome(labeller.name)
+
+    def lines(self, rows: Sequence[Row | BadLine]) -> Iterator[str]:
+        """The new manifest's lines for these rows, whose photos share one call of the labeller."""
+        verdicts, pictures = [], dict[_Query, Image.Image]()
+        for row in rows:
+            try:
+                verdict = self._judge(row)
+                if (query := verdict.query) and query not in self._answers and query not in pictures:
+                    pictures[query] = query.photo.read(self._labeller.resolution)
+            except DataError as fault:
+                self.outcome.faults[fault.args] = None
+                verdict = _Verdict("faulty")
+            verdicts.append(verdict)
+        if pictures:
+            layouts = self._labeller.predict(list(pictures.values()), [query.known for query in pictures])
+            self._answers.update(zip(pictures, layouts, strict=True))
+        for row, verdict in zip(rows, verdicts, strict=True):
+            self.outcome.rows[verdict.fate] += 1
+            if isinstance(row, Row):
+                yield json.dumps(self._fields(row, verdict), ensure_ascii=False)
+            elif row.text:
+                yield row.text
+
+    def _judge(self, row: Row | BadLine) -> _Verdict:
+        if isinstance(row, BadLine):
+            raise row.fault
+        kept = _answered(row) - (set() if self._replace == "none" else row.model_labelled)
+        if self._replace != "all" and kept.issuperset(Layout._fields):
+            return _Verdict("complete", kept)  # before any file is read
+        if not (photo := answering_photo(row.record, row.split)):
+            return _Verdict("no_top", kept)
+        if self._replace == "all":  # an answer of someone's own gives way only to another answer
+            kept -= set(photo.questions)
+        if kept.issuperset(photo.questions):
+            return _Verdict("complete", kept)
+        return _Verdict("labelled", kept, _Query(photo, row.layout_of(kept & set(QUESTIONS_OF_KIND[photo.kind]))))
+
+    def _fields(self, row: Row, verdict: _Verdict) -> dict[str, Any]:
+        fields, (fate, kept, query) = row.fields_seen_from(self._folder), verdict
+        if fate == "faulty" or (not query and kept == _answered(row)):
+            return fields
+        new = {}
+        if query:
+            predicted = self._answers[query]
+            implied = ["rolled"] if predicted.rolled == Rolled.SLEEVE_NOT_LONG else []
+            new = {key: getattr(predicted, key) for key in (*query.photo.questions, *implied) if key not in kept}
+        answers = row.record.layout._replace(**new)._asdict()
+        marks = {name: {*kept} & {*(keys or ())} for name, keys in (fields.get("model_labelled") or {}).items()}
+        marks.setdefault(self._labeller.name, set()).update(new)
+        return fields | {
+            "layout": {key: answer.name.lower() for key, answer in answers.items() if key in kept or key in new},
+            "model_labelled": {name: sorted(keys, key=Layout._fields.index) for name, keys in marks.items() if keys},
+        }
+
+
+def _answered(row: Row) -> set[str]:
+    """A "not_applicable" that is spelt out is an answer."""
+    given = row.fields.get("layout")
+    answers = given if isinstance(given, dict) else row.record.layout._asdict()
+    return {question for question, answer in answers.items() if answer}

@@ -6,14 +6,35 @@ import torch
 from typer.testing import CliRunner
 
 from mmvto_fast.cli.label import label
-from mmvto_fast.data import DataError, Layout, open_dataset, parse_layout
+from mmvto_fast.data import Layout, open_dataset, parse_layout
 from mmvto_fast.data.batch import SPLITS
 from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, agrees
-from mmvto_fast.labelling.writing import Job
-from tests.data.drawn_files import person_entry, row, write_dress_code, write_manifest
+from mmvto_fast.labelling.photos import Photo
+from mmvto_fast.labelling.writing import write_labels
+from tests.data import drawn_files
+from tests.data.drawn_files import person_entry, write_dress_code, write_manifest
 from tests.data.viton_folder import write_viton_folder
 
 EVERY = list(Layout._fields)
+FLAT = {"image": "top.jpg", "mask": "top.png"}
+
+
+def row(**changes):
+    """By default Ann, and her top as Bea wears it."""
+    return drawn_files.row(garments={"upper": person_entry("bea")}) | changes
+
+
+class Parrot:
+    """A labeller that always gives one layout, and keeps the pictures that it was shown."""
+
+    name, resolution = "parrot", (32, 16)
+
+    def __init__(self, text="rolled sleeves, tucked in, jacket open"):
+        self.layout, self.shown = parse_layout(text), []
+
+    def predict(self, photos, known):
+        self.shown += photos
+        return [self.layout] * len(photos)
 
 
 def read(path):
@@ -22,7 +43,7 @@ def read(path):
 
 def relabelled(labeller, folder, *rows, replace="none"):
     manifest = write_manifest(folder, *rows)
-    Job(manifest, Path(manifest), replace).run(labeller, batch_size=2)
+    write_labels(manifest, Path(manifest), lambda: labeller, replace, batch_size=2)
     return read(manifest)
 
 
@@ -60,24 +81,61 @@ def test_answers_are_replaced_only_when_asked(labeller, folder, replace, marks):
     assert relabelled(labeller, folder, earlier, replace=replace)[0]["model_labelled"] == marks
 
 
-def test_a_try_on_is_labelled_from_whoever_wears_its_top(folder):
-    worn, trousers = {"upper": person_entry("cat")}, {"lower": {"image": "top.jpg"}}
-    rows = [row(split="test", garments=worn), row(split="test", garments=trousers), row(split="test"), row(), row()]
-    job = Job(write_manifest(folder, *rows), folder / "new.jsonl")
-    assert [Path(query.photo.image).name for query in job.queries] == ["cat.jpg", "ann.jpg"]
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("garment", [person_entry("bea"), FLAT], ids=["worn", "flat"])
+def test_the_labeller_sees_the_garments_photo_once_and_never_the_target(folder, split, garment):
+    parrot = Parrot()
+    relabelled(parrot, folder, *[row(split=split, garments={"upper": garment})] * 3)
+    record = open_dataset(str(folder / "data.jsonl"), (64, 32), split).record(0)
+    assert parrot.shown == [Photo(record.garments["upper"]).read(parrot.resolution)]
+    assert parrot.shown != [Photo(record.person).read(parrot.resolution)]
+
+
+@pytest.mark.parametrize(
+    ("garments", "seen", "kept"),
+    [
+        ({"upper": person_entry("cat"), "full": FLAT}, "rolled sleeves, tucked in, jacket open", EVERY),
+        ({"full": person_entry("cat"), "lower": FLAT}, "rolled sleeves, tucked in, jacket open", EVERY[:2]),
+        ({"lower": person_entry("cat")}, "rolled sleeves, tucked in, jacket open", []),
+        ({"upper": FLAT}, "rolled sleeves, tucked in, jacket open", EVERY[:1]),
+        ({"full": FLAT}, "short sleeves, tucked in, jacket open", EVERY[:2]),
+    ],
+)
+def test_only_the_attributes_of_the_garments_kind_are_kept(folder, garments, seen, kept):
+    parrot = Parrot(seen)
+    [written] = relabelled(parrot, folder, row(split="test", garments=garments))
+    assert written.get("layout", {}) == {key: getattr(parrot.layout, key).name.lower() for key in kept}
+    assert relabelled(parrot, folder, written) == [written]
+    assert len(parrot.shown) == bool(kept)
+
+
+def test_a_top_that_a_worn_pair_does_not_share_is_not_labelled(folder):
+    other_top = row(garments={"upper": person_entry("cat"), "lower": person_entry("ann")})
+    assert relabelled(Parrot(), folder, other_top) == [other_top]
+
+
+@pytest.mark.parametrize("replace", ["model", "all"])
+def test_replacing_drops_a_models_answers_that_the_garment_cannot_give_and_keeps_anyone_elses(folder, replace):
+    earlier = {"layout": "sleeveless, tucked in, no jacket", "model_labelled": {"old": ["sleeve", "rolled", "tucked"]}}
+    rows = [row(garments={kind: FLAT}, **earlier) for kind in ("upper", "lower")]
+    top, bottom = relabelled(Parrot(), folder, *rows, replace=replace)
+    own = {"outer": "no", "closed": "no_outer_top"}
+    assert (top["layout"], top["model_labelled"]) == ({"sleeve": "long"} | own, {"parrot": ["sleeve"]})
+    assert (bottom["layout"], bottom["model_labelled"]) == (own, {})
 
 
 @pytest.mark.parametrize(("write", "splits"), [(write_viton_folder, SPLITS[:3]), (write_dress_code, SPLITS)])
 def test_a_folder_becomes_a_manifest_of_the_same_samples(labeller, tmp_path, monkeypatch, write, splits):
     monkeypatch.chdir(tmp_path)
     write(Path("set"))
-    Job("set", Path("set/all.jsonl")).run(labeller)
+    write_labels("set", Path("set/all.jsonl"), lambda: labeller)
     Path("set").rename("moved")
     for split in splits:
         listed, original = (open_dataset(source, (64, 32), split) for source in ("moved/all.jsonl", "moved"))
         assert len(listed) == len(original)
         torch.testing.assert_close(listed[-1][:-1], original[-1][:-1], rtol=0, atol=0)
-        assert listed[-1].layout.all() == (split in ("train", "test_paired"))
+        assert listed[-1].layout[0]
+        assert not listed[-1].layout[2:].any()  # both sets lay their garments flat
 
 
 def test_an_untidy_manifest_written_to_another_folder_still_finds_its_files(labeller, folder):
@@ -86,7 +144,7 @@ def test_an_untidy_manifest_written_to_another_folder_still_finds_its_files(labe
         row(garments={"upper": {"image": "blüse.jpg", "mask": None}, "lower": None}), ensure_ascii=False
     )
     manifest = write_manifest(folder, f"\ufeff{untidy}\r", " \r")
-    Job(manifest, folder / "new/labelled.jsonl").run(labeller)
+    write_labels(manifest, folder / "new/labelled.jsonl", lambda: labeller)
     original, moved = (
         open_dataset(str(path), (64, 32)).record(0) for path in (manifest, folder / "new/labelled.jsonl")
     )
@@ -98,41 +156,52 @@ def test_a_linked_private_manifest_stays_linked_and_private(labeller, folder):
     manifest, link = Path(write_manifest(folder, row())), folder / "link.jsonl"
     manifest.chmod(0o600)
     link.symlink_to(manifest)
-    Job(str(link), link).run(labeller)
+    write_labels(str(link), link, lambda: labeller)
     assert "layout" in read(manifest)[0]
     assert (link.is_symlink(), manifest.stat().st_mode & 0o777) == (True, 0o600)
-
-
-def test_a_bad_photo_costs_only_its_own_row(tiny_model, folder):
-    (folder / "cat.jpg").write_text("<html>")
-    manifest = write_manifest(folder, row(person=person_entry("cat")), row())
-    arguments = ["write", "--model", tiny_model, "--data", manifest, "--out", manifest, "--precision", "fp32"]
-    result = CliRunner().invoke(label, arguments, catch_exceptions=False)
-    assert result.exit_code == 1
-    assert "cat.jpg': not a picture" in result.stdout
-    assert ["layout" in each for each in read(manifest)] == [False, True]
-
-
-def test_an_edit_made_meanwhile_is_not_lost(labeller, folder):
-    manifest = write_manifest(folder, row())
-    with pytest.raises(ValueError, match="changed while"):
-        Job(manifest, Path(manifest)).run(labeller, on_photos=lambda _: write_manifest(folder, row(), row()))
-    assert read(manifest) == [row(), row()]
 
 
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        (row(layout={"sleeve": "short", "rolled": "yes"}), "contradicts itself"),
-        (row(person=person_entry("dan")), r"does not exist: .*dan\.jpg"),
-        ("{", "not one whole JSON object"),
+        (row(split="test", garments={"upper": person_entry("cat")}), "cat.jpg': not a picture"),
+        (row(person=person_entry("cat")), "cat.jpg': not a picture"),
+        (row(garments={"upper": {"image": "gone.jpg"}}), "gone.jpg': No such file"),
+        (row(layout={"sleeve": "short", "rolled": "yes"}), "line 1': the layout contradicts itself"),
+        (row(version=2), "line 1'"),
+        ("{", "line 1': not one whole JSON object"),
     ],
 )
-def test_a_bad_row_is_found_before_any_work(folder, bad, cause):
-    with pytest.raises(DataError, match=f"line 2: .*{cause}"):
-        Job(write_manifest(folder, row(), bad), folder / "new.jsonl")
+def test_a_bad_row_costs_only_itself(tiny_model, folder, bad, cause):
+    (folder / "cat.jpg").write_text("<html>")
+    manifest = Path(write_manifest(folder, bad, row()))
+    first_line = manifest.read_text().splitlines()[0]
+    arguments = ["write", "--model", tiny_model, "--data", manifest, "--out", manifest, "--precision", "fp32"]
+    result = CliRunner().invoke(label, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 1
+    assert cause in result.stdout
+    first, second = manifest.read_text().splitlines()
+    assert first == first_line
+    assert list(json.loads(second)["layout"]) == EVERY
 
 
-def test_no_other_file_is_overwritten(folder):
-    with pytest.raises(ValueError, match=r"ann\.json exists already"):
-        Job(write_manifest(folder, row()), folder / "ann.json")
+def test_neither_an_edit_made_meanwhile_nor_the_labels_are_lost(folder):
+    manifest = write_manifest(folder, row())
+    with pytest.raises(ValueError, match=r"result is in .*data-1\.jsonl"):
+        write_labels(manifest, Path(manifest), Parrot, on_rows=lambda *_: write_manifest(folder, row(), row()))
+    assert read(manifest) == [row(), row()]
+    assert "layout" in read(folder / "data-1.jsonl")[0]
+
+
+@pytest.mark.parametrize(
+    ("lines", "out", "batch_size", "cause"),
+    [
+        (["name,age", "ann,7"], "new.jsonl", 1, "line 1: not one whole JSON object"),
+        ([], "new.jsonl", 1, "lists no samples"),
+        ([row()], "ann.json", 1, r"ann\.json exists already"),
+        ([row()], "new.jsonl", 10**9, "from 1 to 1,024"),
+    ],
+)
+def test_a_job_that_cannot_be_done_is_refused_before_the_model_is_loaded(folder, lines, out, batch_size, cause):
+    with pytest.raises(ValueError, match=cause):
+        write_labels(write_manifest(folder, *lines), folder / out, pytest.fail, batch_size=batch_size)

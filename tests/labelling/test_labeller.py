@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from random import Random
 
 import pytest
@@ -23,7 +24,7 @@ BY_LETTER = CaptionTree(str.encode)  # "No" is then the start of "Not wearing"
 
 @pytest.fixture(scope="module")
 def samples():
-    return labelled_samples("procedural", 4).held_out
+    return labelled_samples("procedural", pytest.fail, 4).held_out
 
 
 @pytest.fixture(scope="module")
@@ -72,12 +73,12 @@ def test_remembered_features_change_nothing_and_stay_within_their_limit(
 
 
 def test_the_loss_is_a_likelihood_over_the_consistent_layouts(labeller, photos):
-    partial = parse_layout("long sleeves")
+    sleeves = parse_layout("long sleeves")
     with torch.no_grad():
-        losses = labeller.losses([photos[0]] * 81, [*COMPLETE_LAYOUTS, partial], Random(0))
+        losses = labeller.losses([photos[0]] * 81, [*COMPLETE_LAYOUTS, sleeves], Random(0))
     *each, of_partial = losses.neg().exp().tolist()
     assert sum(each) == pytest.approx(1, abs=1e-5)
-    covered = sum(chance for chance, layout in zip(each, COMPLETE_LAYOUTS, strict=True) if agrees(layout, partial))
+    covered = sum(chance for chance, layout in zip(each, COMPLETE_LAYOUTS, strict=True) if agrees(layout, sleeves))
     assert of_partial == pytest.approx(covered, rel=1e-4)
 
 
@@ -94,7 +95,7 @@ def test_the_loss_reads_the_logits_of_a_plain_pass_over_the_whole_caption(labell
 def test_another_architecture_learns_the_photos_that_it_is_shown(tmp_path, samples, photos):
     llava, labels = load_labeller(str(write_llava(tmp_path)), RESOLUTION, "fp32"), [each.label for each in samples]
     ready = [each._replace(photo=lambda _, photo=photo: photo) for each, photo in zip(samples, photos, strict=True)]
-    fine_tune(llava, ready[:2], Settings(steps=40, batch_size=2, learning_rate=5e-3), lambda *_: None)
+    fine_tune(llava, ready[:2], Settings(steps=40, batch_size=2, learning_rate=5e-3), lambda *_: None, pytest.fail)
     assert labels[0] != labels[1]
     assert llava.predict(photos[:2]) == labels[:2]
 
@@ -103,7 +104,7 @@ def test_the_seed_fixes_a_run_whatever_the_micro_batch(tiny_model, samples):
     losses = []
     for micro_batch in (1, 3):
         labeller = load_labeller(tiny_model, RESOLUTION, "fp32")
-        fine_tune(labeller, samples, Settings(3, 4, micro_batch), lambda _, loss: losses.append(loss))
+        fine_tune(labeller, samples, Settings(3, 4, micro_batch), lambda _, loss: losses.append(loss), pytest.fail)
     assert losses[:3] == pytest.approx(losses[3:], rel=1e-4)
 
 
@@ -133,12 +134,24 @@ def own_code(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "other", "auto_map": classes}))
 
 
+def resized(folder, **sizes):
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= sizes
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 SPOILT = {
-    "no file named model.safetensors": only_a_pickle,
+    "only 0 bytes of .safetensors files": only_a_pickle,
     "weights lack model.connector": a_tensor_short,
     "custom code": own_code,
     "chat template": lambda folder: (folder / "chat_template.jinja").unlink(),
-    "header": lambda folder: (folder / "model.safetensors").write_bytes(b"<html>"),
+    "header": lambda folder: (folder / "model.safetensors").write_bytes(b"<html>" * 10_000),
+    "num_hidden_layers is over the limit": partial(resized, num_hidden_layers=10**9),
+    "parameters, but only": partial(resized, intermediate_size=10**9),
+    "nested deeper": lambda folder: (folder / "labeller.json").write_text("[" * 10**5),
+    "height must be a whole number from 1 to 4,096": lambda folder: (folder / "labeller.json").write_text(
+        json.dumps({"format_version": 1, "name": "tall", "height": 10**6, "width": 16})
+    ),
     "format version 2": lambda folder: (folder / "labeller.json").write_text('{"format_version": 2}'),
 }
 
@@ -164,5 +177,5 @@ def test_smolvlm_learns_from_a_few_steps(samples):
     smolvlm.remember_photos()
     photos, labels = [each.photo(smolvlm.resolution) for each in samples[:2]], [each.label for each in samples[:2]]
     assert smolvlm.predict(photos) != labels
-    fine_tune(smolvlm, samples[:2], Settings(steps=16, batch_size=2), lambda *_: None)
+    fine_tune(smolvlm, samples[:2], Settings(steps=16, batch_size=2), lambda *_: None, pytest.fail)
     assert smolvlm.predict(photos) == labels
