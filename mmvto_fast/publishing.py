@@ -10,10 +10,11 @@
 A killed job leaves only hidden lock and draft files, which the next job ignores or clears.
 """
 
+import errno
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -23,6 +24,7 @@ from safetensors import SafetensorError
 from mmvto_fast.locking import PROCESS_NAME, locked
 
 LOCK_FILE = ".lock"
+_INCOMING = ".mmvto-incoming"
 _LOCK_OR_DRAFT = re.compile(rf"\..+\.partial|(\..+)?\.lock(\.{PROCESS_NAME.pattern})?")
 
 Writer = Callable[[Path], object]  # makes a file or a folder at the path that it is given
@@ -88,21 +90,37 @@ def held_folder(folder: Path, check: Callable[[set[str]], object]) -> Iterator[N
     A folder that this makes is removed again if the job leaves it empty.
     """
     with _holding(folder, folder / LOCK_FILE):
+        _move_incoming(folder)
         check({path.name for path in folder.iterdir() if not _LOCK_OR_DRAFT.fullmatch(path.name)})
         yield
 
 
 def write_file(path: Path, write: Writer) -> None:
     """Make or replace a file in a folder that this job holds. A crash or a full disk leaves the old file whole."""
-    write_files({path: write})
+    with _drafted(path, write) as draft:
+        draft.replace(path)
 
 
-def write_files(writers: dict[Path, Writer]) -> None:
-    """As `write_file`, but none is replaced until all are on disk. They are then renamed in order."""
-    with ExitStack() as stack:
-        drafts = {path: stack.enter_context(_drafted(path, write)) for path, write in writers.items()}
-        for path, draft in drafts.items():
-            draft.replace(path)
+def write_together(folder: Path, writers: Mapping[str, Writer]) -> None:
+    """As `write_file`, for files that must match: at any moment `current` gives all the old ones or all the new.
+
+    They appear at once in a hidden folder, and are then moved out of it. The next job finishes that for a killed one.
+    """
+
+    def write_all(draft: Path) -> None:
+        draft.mkdir()
+        for name, write in writers.items():
+            write(draft / name)
+
+    _move_incoming(folder)
+    with _drafted(folder / _INCOMING, write_all, shown=folder / next(iter(writers))) as draft:
+        draft.rename(folder / _INCOMING)
+    _move_incoming(folder)
+
+
+def current(folder: Path, name: str) -> Path:
+    """Where to read a file of `write_together`."""
+    return incoming if (incoming := folder / _INCOMING / name).exists() else folder / name
 
 
 def sync(path: Path) -> None:
@@ -110,6 +128,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 
@@ -151,13 +172,13 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _drafted(path: Path, write: Writer) -> Iterator[Path]:
+def _drafted(path: Path, write: Writer, shown: Path | None = None) -> Iterator[Path]:
     # A folder, so that the next write also clears the temporary file that a killed safetensors leaves beside its own.
     scratch = path.with_name(f".{path.name}.partial")
     draft = scratch / path.name
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with _writing(path):
+        with _writing(shown or path):
             scratch.mkdir(parents=True)
             write(draft)
             for part in (*draft.rglob("*"), draft):
@@ -169,6 +190,15 @@ def _drafted(path: Path, write: Writer) -> Iterator[Path]:
         sync(path.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _move_incoming(folder: Path) -> None:
+    if (incoming := folder / _INCOMING).exists():
+        with _writing(folder):
+            for path in list(incoming.iterdir()):
+                path.replace(folder / path.name)
+            sync(folder)
+            incoming.rmdir()
 
 
 def _move_if_free(draft: Path, path: Path) -> bool:

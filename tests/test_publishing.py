@@ -8,7 +8,7 @@ from multiprocessing import get_context
 import pytest
 
 from mmvto_fast import locking
-from mmvto_fast.publishing import claimed_file, claimed_folder, held_folder, write_files
+from mmvto_fast.publishing import claimed_file, claimed_folder, held_folder, write_file, write_together
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 FORK = get_context("fork")
@@ -95,8 +95,8 @@ def test_a_failure_leaves_the_old_files_and_nothing_else(tmp_path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (tmp_path / "a").write_text("old")
-    with pytest.raises(OSError, match=r"cannot write .*b: .*No space"):
-        write_files({tmp_path / "a": text("new"), tmp_path / "b": full_disk})
+    with pytest.raises(OSError, match=r"cannot write .*No space"):
+        write_together(tmp_path, {"a": text("new"), "b": full_disk})
     with pytest.raises(OSError, match="No space"), claimed_file(tmp_path / "x" / "y" / "z") as output:
         output.publish(full_disk)
     assert (names(tmp_path), (tmp_path / "a").read_text()) == (["a"], "old")
@@ -105,7 +105,7 @@ def test_a_failure_leaves_the_old_files_and_nothing_else(tmp_path):
 def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
     def first_job():
         with held_folder(tmp_path, set):
-            write_files({tmp_path / "a": lambda draft: (draft.touch(), started.set(), time.sleep(60))})
+            write_file(tmp_path / "a", lambda draft: (draft.touch(), started.set(), time.sleep(60)))
 
     started, job = FORK.Event(), FORK.Process(target=first_job)
     job.start()
@@ -120,7 +120,7 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
     with held_folder(tmp_path, found.append):
         with pytest.raises(OSError, match="another job is using"), held_folder(tmp_path, set):
             pass
-        write_files({tmp_path / "a": text("whole")})
+        write_file(tmp_path / "a", text("whole"))
     job.join()
     assert (found, names(tmp_path)) == ([set()], ["a"])
 

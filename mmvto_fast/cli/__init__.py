@@ -1,10 +1,12 @@
 """The `mmvto-fast` command. Each subcommand is one thin file here."""
 
 import os
+from typing import NoReturn
 
 # Without huge pages a CPU step spends much of its time on page faults. Torch reads this at its first large allocation.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
+import torch
 import typer
 
 from mmvto_fast.cli.bench import bench
@@ -34,5 +36,14 @@ def main() -> None:
     try:
         app(prog_name="mmvto-fast")
     except (ValueError, OSError) as error:  # these name what is wrong with the user's input; anything else is our bug
-        typer.echo(f"error: {shortened(str(error))}", err=True)
-        raise SystemExit(1) from error
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        # The CPU's allocator has no error class of its own.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        _fail("out of memory; try a smaller batch, resolution or model")
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"error: {shortened(message)}", err=True)
+    raise SystemExit(1)

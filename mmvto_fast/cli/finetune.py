@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from mmvto_fast.cli import options
+from mmvto_fast.publishing import claimed_file
 
 
 def finetune(
@@ -54,11 +55,12 @@ def finetune(
     subject = options.parse_person(person, parse_map, labels, keypoints)
     worn_as = Layout() if layout is None else parse_layout(layout)
     size = options.parse_resolution(resolution) if resolution else None
+    output = context.with_resource(claimed_file(out))
     pipeline = TryOnPipeline.from_pretrained(checkpoint.expanduser(), size, backend=backend, precision=precision)
     pipeline.model.configure(recompute=recompute)
     others = open_dataset(data, pipeline.resolution, split)
-    out.parent.mkdir(parents=True, exist_ok=True)
 
-    finetune_person(pipeline, subject, others, kinds=garment, layout=worn_as, tuning=tuning, say=say).save(out)
+    features = finetune_person(pipeline, subject, others, kinds=garment, layout=worn_as, tuning=tuning, say=say)
+    output.publish(features.write)
     height, width = pipeline.resolution
     say(f"wrote {out} ({out.stat().st_size / 2**20:.2f} MiB), for height {height} and width {width}")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mmvto_fast.diffusion.samplers import SAMPLERS
-from mmvto_fast.model.config import PRESETS
+from mmvto_fast.formats import brief
+from mmvto_fast.model.config import MAX_SIDE, PRESETS
 from mmvto_fast.model.precision import PRECISIONS
 from mmvto_fast.nn.execution import MODEL_BACKENDS, RECOMPUTE_LEVELS
 
@@ -17,14 +18,16 @@ if TYPE_CHECKING:
 
 def parse_resolution(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*[xX×]\s*([1-9]\d*)\s*", text)):
-        raise ValueError(f"resolution must be HEIGHTxWIDTH, such as 1024x512, got {text!r}")
+        raise ValueError(f"resolution must be HEIGHTxWIDTH, such as 1024x512, got {brief(text)}")
+    if max(map(float, match.groups())) > MAX_SIDE:
+        raise ValueError(f"resolution must have a height and width of at most {MAX_SIDE}, got {brief(text)}")
     return int(match[1]), int(match[2])
 
 
 def parse_memory(text: str) -> int:
     """In bytes. GB means 2^30 here, as it does on a card's box."""
-    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([GM])(?:i?B)?\s*", text, re.IGNORECASE)):
-        raise ValueError(f"memory must be a size such as 24GB, 79.5GiB or 8000MiB, got {text!r}")
+    if not (match := re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([GM])(?:i?B)?\s*", text, re.IGNORECASE)):
+        raise ValueError(f"memory must be a size such as 24GB, 79.5GiB or 8000MiB, got {brief(text)}")
     return int(float(match[1]) * (2**30 if match[2] in "gG" else 2**20))
 
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mmvto_fast.data.errors import blaming
-from mmvto_fast.model.storage import Folder, write_atomically
+from mmvto_fast.formats import Format, brief, check_count, parse_json, read_bounded
+from mmvto_fast.model.config import MAX_SIDE
+from mmvto_fast.model.storage import Folder
+from mmvto_fast.publishing import write_file
 
-FORMAT_VERSION = 1
+FORMAT = Format()
 PICTURES_FOLDER = "pictures"
 DESCRIPTION_FILE = "sampling.json"
 ONE_PERSON = "one person"  # in place of a split, where the pictures are of no data set
-# What it takes to find the true pictures again. Any other key is only carried along.
-REQUIRED_KEYS = {"data": str, "split": str, "height": int, "width": int, "count": int}
+MAX_COUNT = 10**6  # pictures in a folder; their names have six digits
 
 
 def picture_path(folder: Folder, index: int) -> Path:
@@ -24,26 +25,24 @@ def picture_path(folder: Folder, index: int) -> Path:
 
 
 def write_description(folder: Folder, description: Mapping[str, Any]) -> None:
-    """Say how the pictures of items 0 to `count` - 1 were made, which marks the folder as finished."""
+    """Say how the pictures of items 0 to `count` - 1 were made, and under `failed` which were not, and why."""
     _check(description)
-    text = json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2)
-    write_atomically(Path(folder, DESCRIPTION_FILE), lambda path: path.write_text(text + "\n"))
+    write_file(Path(folder, DESCRIPTION_FILE), lambda draft: draft.write_text(FORMAT.text(description)))
 
 
 def read_description(folder: Folder) -> dict[str, Any]:
     """What `write_description` wrote. A missing or bad file is a `DataError`."""
     path = Path(folder, DESCRIPTION_FILE)
     with blaming(path):
-        description = json.loads(path.read_bytes())
-        version = description.get("format_version") if isinstance(description, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"has format version {version!r}, but this release reads only version {FORMAT_VERSION}")
+        FORMAT.check(description := parse_json(read_bounded(path)))
         _check(description)
     return description
 
 
 def _check(description: Mapping[str, Any]) -> None:
-    for key, kind in REQUIRED_KEYS.items():
-        value = description.get(key)
-        if type(value) is not kind or (isinstance(value, int) and value < 1):
-            raise ValueError(f"{key} must be {'a positive integer' if kind is int else 'text'}, got {value!r}")
+    """What it takes to find the true pictures again. Any other key is only carried along."""
+    for key in ("data", "split"):
+        if type(description.get(key)) is not str:
+            raise ValueError(f"{key} must be text, got {brief(description.get(key))}")
+    for key, most in (("height", MAX_SIDE), ("width", MAX_SIDE), ("count", MAX_COUNT)):
+        check_count(key, description.get(key), most)

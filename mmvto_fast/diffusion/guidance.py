@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mmvto_fast.model.conditions import MISSING_POINT, NUM_KEYPOINTS
+from mmvto_fast.model.conditions import MISSING_POINT, NUM_KEYPOINTS, Conditions
 from mmvto_fast.model.udit import Features, UDiT
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # from z_t and t to an fp32 v
@@ -28,6 +28,13 @@ def guided_velocity(model: UDiT, features: Features, guidance: float) -> Velocit
         return guided(conditional, unconditional, guidance)
 
     return velocity
+
+
+def called_velocity(model: UDiT, conditions: Conditions | Features, null: Conditions, guidance: float) -> Velocity:
+    """For a model whose own `forward` is hooked, patched or wrapped: each branch is one call of it."""
+    if guidance == 1:
+        return lambda z_t, t: model(z_t, t, conditions).float()
+    return lambda z_t, t: guided(model(z_t, t, conditions), model(z_t, t, null), guidance)
 
 
 def _null_features(model: UDiT, like: Features) -> Features:

@@ -1,6 +1,5 @@
 """From a model's velocity and seeds to images."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,9 @@ from torch import Tensor
 
 from mmvto_fast.diffusion.guidance import Velocity
 from mmvto_fast.diffusion.samplers import MAX_STEPS, SAMPLERS, Level, noise_levels
+from mmvto_fast.formats import brief, check_count
 
+MAX_GUIDANCE = 1000
 SEED_LIMIT = 2**32  # PyTorch's CPU generator drops any higher bits
 
 
@@ -29,11 +30,11 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if self.sampler not in SAMPLERS:
-            raise ValueError(f"sampler must be one of {', '.join(SAMPLERS)}, got {self.sampler!r}")
-        if self.steps is not None and not (type(self.steps) is int and 1 <= self.steps <= MAX_STEPS):
-            raise ValueError(f"steps must be a whole number from 1 to {MAX_STEPS}, got {self.steps!r}")
-        if not 0 <= self.guidance < math.inf:
-            raise ValueError(f"guidance must be a finite number from 0 up, got {self.guidance!r}")
+            raise ValueError(f"sampler must be one of {', '.join(SAMPLERS)}, got {brief(self.sampler)}")
+        if self.steps is not None:
+            check_count("steps", self.steps, MAX_STEPS)
+        if not 0 <= self.guidance <= MAX_GUIDANCE:
+            raise ValueError(f"guidance must be a finite number from 0 to {MAX_GUIDANCE}, got {brief(self.guidance)}")
 
     @property
     def step_count(self) -> int:
@@ -43,7 +44,7 @@ class Sampling:
 def check_seeds(seeds: Sequence[int]) -> None:
     for seed in seeds:
         if not (type(seed) is int and 0 <= seed < SEED_LIMIT):
-            raise ValueError(f"a seed must be a whole number from 0 to under 2^32, got {seed!r}")
+            raise ValueError(f"a seed must be a whole number from 0 to under 2^32, got {brief(seed)}")
 
 
 def sample_images(

@@ -2,11 +2,15 @@
 
 import copy
 import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mmvto_fast.model.udit import UDiT
+from mmvto_fast.nn.feeding import is_plain
 
 # Layers on one vector a sample, which the fused path runs in their weights' precision.
 _KEPT_PRECISE = {"film", "modulation", "token_kv", "time_embedding", "layout_embeddings"}
@@ -14,17 +18,52 @@ _FINGERPRINT_VALUES = 256  # from each tensor
 
 
 def frozen_copy(model: UDiT, dtype: torch.dtype, device: torch.device) -> UDiT:
-    """Gives what `model` gives under autocast to `dtype`, and needs no gradients. Unchanged weights are shared."""
-    values: dict[int, Tensor] = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
-            values[id(layer.weight)] = layer.weight.detach().to(device, dtype, memory_format=torch.channels_last)
-        elif isinstance(layer, nn.Linear) and _KEPT_PRECISE.isdisjoint(name.split(".")):
-            values[id(layer.weight)] = layer.weight.detach().to(device, dtype)
-    values |= {
-        id(rest): rest.detach().to(device, torch.float32) for rest in model.parameters() if id(rest) not in values
-    }
-    return copy.deepcopy(model, {key: nn.Parameter(value, requires_grad=False) for key, value in values.items()}).eval()
+    """Gives what `model` gives under autocast to `dtype`, and needs no gradients.
+
+    It has the model's adapters and patches, and shares its forward hooks and its unchanged weights.
+    """
+    copies: dict[int, Any] = {}  # what `deepcopy` takes in place of each object
+    layers = set(map(id, model.modules()))
+    for path, layer in model.named_modules():
+        for name, parameter in layer.named_parameters(recurse=False):
+            value = parameter.detach()
+            if is_quantised(value) or not value.is_floating_point():
+                value = value.to(device)
+            elif name == "weight" and _is_plain(layer, nn.Conv2d, nn.ConvTranspose2d):
+                value = value.to(device, dtype, memory_format=torch.channels_last)
+            elif name == "weight" and _is_plain(layer, nn.Linear) and _KEPT_PRECISE.isdisjoint(path.split(".")):
+                value = value.to(device, dtype)
+            else:
+                value = value.to(device, torch.float32)
+            copies[id(parameter)] = nn.Parameter(value, requires_grad=False)
+        # Pruning leaves a weight with a history, which cannot be copied. Its hook computes it again at each call.
+        copies |= {id(x): x.detach() for x in vars(layer).values() if isinstance(x, Tensor) and x.grad_fn}
+        for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()):
+            if id(getattr(hook, "__self__", hook)) not in layers:  # else a recorder would write to a copy of itself
+                copies[id(hook)] = hook
+    frozen = copy.deepcopy(model, copies).eval()
+    for layer in frozen.modules():
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, buffer.to(device))
+        if isinstance(layer, nn.Linear) and is_quantised(layer.weight):
+            layer.forward = partial(_quantised_forward, layer, layer.forward)  # type: ignore[method-assign]
+    return frozen
+
+
+def is_quantised(weight: Tensor) -> bool:
+    """As torchao's weights are: a tensor subclass that holds integers and scales."""
+    return type(weight) not in (Tensor, nn.Parameter) and hasattr(weight, "__tensor_flatten__")
+
+
+def _is_plain(layer: nn.Module, *kinds: type[nn.Module]) -> bool:
+    return any(is_plain(layer, kind) for kind in kinds)
+
+
+def _quantised_forward(layer: nn.Linear, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if x.numel() == 0:  # the unconditional branch's garments; torchao cannot quantise an empty input
+        return x.new_empty(*x.shape[:-1], layer.out_features)
+    # A weight that was quantised from 16 bits cannot be cast, and takes no other input.
+    return forward(x if layer.weight.dtype == torch.float32 else x.to(layer.weight.dtype)).to(x.dtype)
 
 
 def fingerprint(model: UDiT) -> str:
@@ -41,5 +80,6 @@ def fingerprint(model: UDiT) -> str:
 
 
 def _sampled(tensor: Tensor) -> Tensor:
+    tensor = tensor.dequantize() if is_quantised(tensor) else tensor
     count = min(_FINGERPRINT_VALUES, tensor.numel())
     return tensor.take(torch.arange(count, device=tensor.device) * tensor.numel() // count)

@@ -5,29 +5,37 @@ no encoder keeps anything for it, and no weight's gradient is computed.
 """
 
 import math
+import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmvto_fast.data import Example, ExampleDataset, Layout, collate
 from mmvto_fast.data.batch import to_signed_unit
+from mmvto_fast.data.records import PersonFiles
 from mmvto_fast.data.sources.subjects import Person, open_person
 from mmvto_fast.diffusion.loss import LossSpace, diffusion_loss
 from mmvto_fast.diffusion.sampling import Sampling
+from mmvto_fast.formats import check_count
 from mmvto_fast.model.conditions import GARMENT_KINDS
-from mmvto_fast.model.udit import Features
+from mmvto_fast.model.frozen import is_quantised
+from mmvto_fast.model.udit import Features, UDiT
 from mmvto_fast.training import draws
 from mmvto_fast.training.optimizer import make_optimizer, set_learning_rate
 from mmvto_fast.training.recipe import check_setting, default_micro_batch
 from mmvto_fast.training.step import accumulate_gradients, update_if_finite
 from mmvto_fast.training.synthetic_pairs import synthetic_pairs
 from mmvto_fast.tryon import PersonFeatures, TryOnPipeline
+from mmvto_fast.tryon.learned import check_kinds, check_layout, learned_kinds
 from mmvto_fast.tryon.person_features import thumbnail_of
 
 MAX_PAIRS = 2000  # their features stay on the device: 3 MiB a garment for `paper`
+MAX_STEPS = 10**6
+MAX_BATCH = 4096
 UNKNOWN_LAYOUT = Layout()
 
 
@@ -52,11 +60,11 @@ class Tuning:
     sampling: Sampling = Sampling("dpm++")  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
-        if not (type(self.pairs) is int and 1 <= self.pairs <= MAX_PAIRS):
-            raise ValueError(f"pairs must be a whole number from 1 to {MAX_PAIRS}, got {self.pairs!r}")
+        for name, most in (("pairs", MAX_PAIRS), ("steps", MAX_STEPS), ("batch_size", MAX_BATCH)):
+            check_count(name, getattr(self, name), most)
         if not 0 <= self.dye <= 1:
             raise ValueError(f"dye must be from 0 to 1, got {self.dye!r}")
-        for name in ("steps", "batch_size", "learning_rate", "loss", "seed"):
+        for name in ("learning_rate", "loss", "seed"):
             check_setting(name, getattr(self, name))
         if self.micro_batch is not None:
             check_setting("micro_batch", self.micro_batch)
@@ -79,7 +87,8 @@ def finetune_person(
 
     Args:
         others: the people who try the person's garments on.
-        kinds: the garments to hide, which later try-ons can replace. By default all that the person wears.
+        kinds: the garments to hide, which later try-ons can replace. By default all that the person wears and
+            the model has learned.
         layout: how the person wears them in the photo.
     """
     photo = open_person(person, pipeline.resolution)
@@ -89,12 +98,26 @@ def finetune_person(
             f"fine-tuning needs garments that the person wears; their parse map shows {', '.join(worn) or 'none'}"
             + (f", but {', '.join(kinds)} was asked for" if kinds else "")
         )
-    hidden = tuple(kind for kind in worn if not kinds or kind in kinds)
-    micro_batch = tuning.micro_batch or default_micro_batch(pipeline.resolution)
-    say(f"trying the {' and '.join(hidden)} garment on {tuning.pairs} other people")
-    settings = {"count": tuning.pairs, "batch_size": micro_batch, "seed": tuning.seed}
+    trained_on = pipeline.model.trained_on
+    hidden = tuple(kind for kind in worn if kind in (kinds or learned_kinds(trained_on)))
+    check_kinds(trained_on, hidden or worn)
+    check_layout(trained_on, layout)
+    _check_gradients_pass(pipeline.model)
+    if not kinds and (staying := [kind for kind in worn if kind not in hidden]):
+        say(f"leaving the {' and '.join(staying)} garment on: this model was never trained on that kind")
     pairs = synthetic_pairs(
-        pipeline, photo, hidden, layout, others, sampling=tuning.sampling, dye=tuning.dye, warn=say, **settings
+        pipeline,
+        photo,
+        hidden,
+        layout,
+        others,
+        own_photo=_photo_path(person),
+        count=tuning.pairs,
+        batch_size=tuning.micro_batch or default_micro_batch(pipeline.resolution),
+        sampling=tuning.sampling,
+        dye=tuning.dye,
+        seed=tuning.seed,
+        say=say,
     )
 
     tuner = FeatureTuner(pipeline, pairs, tuning)
@@ -103,6 +126,21 @@ def finetune_person(
         if step % math.ceil(tuning.steps / 10) == 0:
             say(f"step {step}/{tuning.steps}  loss {loss:.4f}")
     return tuner.result(hidden)
+
+
+def _photo_path(person: Person) -> str | None:
+    path = person.image if isinstance(person, PersonFiles) else person
+    return os.path.expanduser(path) if isinstance(path, str | os.PathLike) else None
+
+
+def _check_gradients_pass(model: UDiT) -> None:
+    """torchao gives no gradient, and no error, through a layer that quantises its input."""
+    for name, weight in (*model.dit.named_parameters("dit"), *model.decoder.named_parameters("decoder")):
+        if is_quantised(weight) and weight.dim() == 2:
+            x = torch.ones(1, weight.shape[1], dtype=weight.dtype, device=weight.device, requires_grad=True)
+            y = F.linear(x, weight).sum()
+            if not y.requires_grad or torch.autograd.grad(y, x, allow_unused=True)[0] is None:
+                raise ValueError(f"no gradient passes the quantised {name}; fine-tune with weight-only quantisation")
 
 
 class FeatureTuner:

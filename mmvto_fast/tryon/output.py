@@ -1,88 +1,137 @@
-"""Writes try-on pictures, their sheet and their description to a folder, and takes up a job that was cut off."""
+"""Writes try-on pictures, their sheet and their description to a folder, and takes up a job that left gaps."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
-from mmvto_fast.data import Batch, Example, ExampleDataset, collate
+from mmvto_fast.data import Batch, Example, ExampleDataset, FileDataset, collate
 from mmvto_fast.data.pictures import read_picture
-from mmvto_fast.data.results import FORMAT_VERSION, picture_path, write_description
+from mmvto_fast.data.results import FORMAT, picture_path, write_description
 from mmvto_fast.data.sheet import result_sheet, to_picture
-from mmvto_fast.model.storage import write_atomically
+from mmvto_fast.formats import shortened
+from mmvto_fast.publishing import held_folder, write_file
 
 SHEET_FILE = "sheet.png"
 SHEET_ROWS = 8
 UNFINISHED_FILE = "unfinished.json"
+MAX_CAUSES = 1000  # later failures are listed without theirs
+_DIGEST_LENGTH = 8
+_MAY_DIFFER = {"environment", "backends", "items"}  # a job may go on in another allocation
 
 Examples = ExampleDataset | Sequence[Example]
+
+
+def held_output(folder: Path) -> AbstractContextManager[None]:
+    """Hold a folder that is new or empty, or has an unfinished job."""
+
+    def check(names: set[str]) -> None:
+        if names and UNFINISHED_FILE not in names:
+            raise ValueError(f"{folder} is not empty; give another --out")
+
+    return held_folder(folder, check)
 
 
 def write_pictures(
     folder: Path,
     examples: Examples,
     description: Mapping[str, Any],
+    *,
+    check: Callable[[Batch], object],
     draw: Callable[[Batch, Sequence[int]], Tensor],
     batch_size: int,
-) -> Iterator[int]:
-    """`draw(batch, indices)` makes the images of the first `description["count"]` items. Yields how many are done."""
-    count = description["count"]
-    missing = _missing_pictures(folder, description)
-    batches = [missing[start : start + batch_size] for start in range(0, len(missing), batch_size)]
-    done = count - len(missing)
+    on_progress: Callable[[int], object],
+) -> dict[int, str]:
+    """Make the missing pictures of the first `description["count"]` items, in a folder of `held_output`.
+
+    `draw(batch, indices)` gives their images. An item that cannot be read, or that `check` refuses, is passed over.
+    Returns why each of those failed. If no picture can be made, nothing is written.
+    """
+    count, failed = description["count"], dict[int, str]()
+    job = {**description, "items": _item_digests(examples, count)}
+    made = {index for index in range(count) if picture_path(folder, index).exists()}
+    _check_same_job(folder, job, made)
+
+    def usable(indices: Iterable[int]) -> Iterator[tuple[int, Example]]:
+        for index in indices:
+            try:
+                check(collate([example := examples[index]]))
+            except (ValueError, OSError) as error:
+                failed[index] = shortened(str(error)) if len(failed) < MAX_CAUSES else ""
+            else:
+                yield index, example
+
+    waiting = usable([index for index in range(count) if index not in made])
     with ThreadPoolExecutor() as pool:  # files are read and written while the device samples
-
-        def read(number: int) -> Future[Batch]:
-            return pool.submit(lambda: collate([examples[index] for index in batches[number]]))
-
-        reads: list[Future[Batch]] = [read(0)] if batches else []
+        read = partial(pool.submit, lambda: dict(islice(waiting, batch_size)))
+        reading, is_marked = read(), False
         writes: Iterator[None] = iter(())
-        for number, indices in enumerate(batches, 1):
-            batch = reads.pop().result()
-            if number < len(batches):
-                reads.append(read(number))
-            images = draw(batch, indices).cpu()
+        while items := reading.result():
+            reading = read()
+            images = draw(collate(list(items.values())), list(items)).cpu()
             list(writes)  # raises what went wrong with the batch before
-            _mark_unfinished(folder, description)
-            writes = pool.map(_save, map(to_picture, images), map(partial(picture_path, folder), indices))
-            done += len(indices)
-            yield done
+            if not is_marked:  # only once there are pictures to keep, so that a job which fails at once leaves nothing
+                write_file(folder / UNFINISHED_FILE, lambda draft: draft.write_text(FORMAT.text(job)))
+                is_marked = True
+            writes = pool.map(_save, map(to_picture, images), map(partial(picture_path, folder), items))
+            made.update(items)
+            on_progress(len(made) + len(failed))
         list(writes)
 
-    shown = range(min(count, SHEET_ROWS))
-    images, conditions = collate([examples[index] for index in shown]).to("cpu")
-    results = [read_picture(str(picture_path(folder, index))) for index in shown]
-    _save(result_sheet(images, conditions, results), folder / SHEET_FILE)
-    write_description(folder, description)
-    (folder / UNFINISHED_FILE).unlink()
+    if made:
+        _write_sheet(folder, examples, sorted(made))
+        write_description(folder, with_failures(description, failed))
+        if not failed:
+            (folder / UNFINISHED_FILE).unlink()
+    return failed
 
 
-def _missing_pictures(folder: Path, description: Mapping[str, Any]) -> list[int]:
-    marker = folder / UNFINISHED_FILE
-    if marker.exists():
-        if marker.read_bytes() != _as_json(description):
-            raise ValueError(f"{folder} holds an unfinished job with other settings, listed in {marker}")
-    elif folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; give another --out")
-    return [index for index in range(description["count"]) if not picture_path(folder, index).exists()]
+def with_failures(description: Mapping[str, Any], failed: Mapping[int, str]) -> dict[str, Any]:
+    return {**description, "failed": failed} if failed else dict(description)
 
 
-def _mark_unfinished(folder: Path, description: Mapping[str, Any]) -> None:
-    """Only once there are pictures to keep, so that a command which fails at once leaves nothing behind."""
-    if not (folder / UNFINISHED_FILE).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / UNFINISHED_FILE, lambda path: path.write_bytes(_as_json(description)))
-    picture_path(folder, 0).parent.mkdir(exist_ok=True)
+def _item_digests(examples: Examples, count: int) -> str:
+    """Of each item's row in a list, which the user may edit between two tries."""
+    if not isinstance(examples, FileDataset):
+        return ""
+    records = map(examples.record, range(count))
+    rows = (([Path(path).name for path in record.paths()], list(map(int, record.layout))) for record in records)
+    return "".join(f"{zlib.crc32(ascii(row).encode()):0{_DIGEST_LENGTH}x}" for row in rows)
 
 
-def _as_json(description: Mapping[str, Any]) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2).encode()
+def _check_same_job(folder: Path, job: Mapping[str, Any], made: set[int]) -> None:
+    if not (marker := folder / UNFINISHED_FILE).exists():
+        return
+    earlier, job = FORMAT.read(marker), FORMAT.stamp(job)
+    if changed := [key for key in earlier | job if key not in _MAY_DIFFER and earlier.get(key) != job.get(key)]:
+        raise ValueError(f"{folder} holds an unfinished job with other settings ({changed[0]}), listed in {marker}")
+    digests = str(earlier.get("items", job["items"]))
+    for index in sorted(made):
+        place = slice(index * _DIGEST_LENGTH, (index + 1) * _DIGEST_LENGTH)
+        if digests[place] != job["items"][place]:
+            raise ValueError(
+                f"{folder} holds a picture of item {index}, whose row in the list has changed since; "
+                f"delete {picture_path(folder, index)} to make it again, or give another --out"
+            )
+
+
+def _write_sheet(folder: Path, examples: Examples, made: Sequence[int]) -> None:
+    def rows() -> Iterator[tuple[Example, Image.Image]]:
+        for index in made:
+            with suppress(ValueError, OSError):  # its files have gone since its picture was made
+                yield examples[index], read_picture(str(picture_path(folder, index)))
+
+    if shown := list(islice(rows(), SHEET_ROWS)):
+        inputs, results = zip(*shown, strict=True)
+        _save(result_sheet(*collate(inputs).to("cpu"), results), folder / SHEET_FILE)
 
 
 def _save(picture: Image.Image, path: Path) -> None:
-    write_atomically(path, partial(picture.save, compress_level=1))
+    write_file(path, partial(picture.save, compress_level=1))

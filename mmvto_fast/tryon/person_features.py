@@ -9,15 +9,19 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mmvto_fast.formats import Format, brief, check_count, parse_json, reading
 from mmvto_fast.model.conditions import GARMENT_KINDS, NUM_KEYPOINTS, Conditions
-from mmvto_fast.model.storage import write_atomically
+from mmvto_fast.model.config import MAX_SIDE
 from mmvto_fast.ops.checks import check_tensor
+from mmvto_fast.publishing import claimed_file
 
-FORMAT_VERSION = 1
+FORMAT = Format()
+MAX_FILE_BYTES = 2**30
+MAX_METADATA_LENGTH = 2**16
 _METADATA_KEY = "mmvto_fast_person"
 _THUMBNAIL_SIZE = (32, 16)
 _TENSORS: dict[str, tuple[int | str, ...]] = {
@@ -50,7 +54,7 @@ class PersonFeatures:
             if not getattr(self, name).isfinite().all():
                 raise ValueError(f"{name} must be finite")
         if not self.kinds or not set(self.kinds) <= set(GARMENT_KINDS):
-            raise ValueError(f"kinds must be some of {', '.join(GARMENT_KINDS)}, got {self.kinds!r}")
+            raise ValueError(f"kinds must be some of {', '.join(GARMENT_KINDS)}, got {brief(self.kinds)}")
 
     def check_model(self, fingerprint: str, resolution: tuple[int, ...]) -> None:
         if fingerprint != self.model:
@@ -73,25 +77,29 @@ class PersonFeatures:
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        facts = {"format_version": FORMAT_VERSION, "kinds": self.kinds, "resolution": self.resolution}
-        metadata = {_METADATA_KEY: json.dumps(facts | {"model": self.model})}
+        """To a new file, or over an earlier person file."""
+        with claimed_file(Path(path), self.load) as output:
+            output.publish(self.write)
+
+    def write(self, draft: Path) -> None:
+        """For a caller that has claimed the file before fine-tuning."""
+        facts = FORMAT.stamp({"kinds": self.kinds, "resolution": self.resolution, "model": self.model})
         tensors = {name: getattr(self, name).contiguous() for name in _TENSORS}
-        write_atomically(Path(path), lambda partial: save_file(tensors, partial, metadata))
+        save_file(tensors, draft, {_METADATA_KEY: json.dumps(facts)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> PersonFeatures:
         if not os.path.isfile(path):
             raise FileNotFoundError(f"no person file at {path}")
-        try:
-            with safe_open(path, "pt") as file:
-                if _METADATA_KEY not in (metadata := file.metadata() or {}):
-                    raise ValueError("it was not written by finetune")
-                facts = json.loads(metadata[_METADATA_KEY])
-                if (version := facts["format_version"]) != FORMAT_VERSION:
-                    raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
-                # Copies, because the file's tensors map it and would change with it.
-                features, pose, thumbnail = (file.get_tensor(name).clone() for name in _TENSORS)
+        with reading(f"{path} as person features"), safe_open(path, "pt") as file:
+            if _METADATA_KEY not in (metadata := file.metadata() or {}):
+                raise ValueError("it was not written by finetune")
+            check_count("its size in bytes", os.path.getsize(path), MAX_FILE_BYTES)
+            check_count("the length of its metadata", len(metadata[_METADATA_KEY]), MAX_METADATA_LENGTH)
+            FORMAT.check(facts := parse_json(metadata[_METADATA_KEY]))
             height, width = facts["resolution"]
+            for side in (height, width):
+                check_count("each side of its resolution", side, MAX_SIDE)
+            # Copies, because the file's tensors map it and would change with it.
+            features, pose, thumbnail = (file.get_tensor(name).clone() for name in _TENSORS)
             return cls(features, pose, thumbnail, tuple(facts["kinds"]), (height, width), str(facts["model"]))
-        except (SafetensorError, ValueError, TypeError, KeyError) as error:
-            raise ValueError(f"cannot read {path} as person features: {error}") from error

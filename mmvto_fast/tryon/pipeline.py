@@ -14,7 +14,7 @@ from mmvto_fast.data.preprocess import prepare
 from mmvto_fast.data.preprocess.agnostic import replaced_kinds
 from mmvto_fast.data.sheet import to_picture
 from mmvto_fast.data.sources.subjects import Garment, Person, open_garment, open_person
-from mmvto_fast.diffusion.guidance import Velocity, guided_velocity
+from mmvto_fast.diffusion.guidance import Velocity, called_velocity, guided_velocity
 from mmvto_fast.diffusion.replay import Replayed
 from mmvto_fast.diffusion.sampling import Sampling, sample_images
 from mmvto_fast.measure.environment import default_device
@@ -22,8 +22,11 @@ from mmvto_fast.model import storage
 from mmvto_fast.model.conditions import GARMENT_KINDS, Conditions
 from mmvto_fast.model.frozen import fingerprint, frozen_copy
 from mmvto_fast.model.precision import resolve_precision
+from mmvto_fast.model.trained_on import TrainedOn
 from mmvto_fast.model.udit import UDiT
+from mmvto_fast.nn.feeding import is_plain
 from mmvto_fast.ops.checks import check_tensor
+from mmvto_fast.tryon.learned import check_kinds, check_layout
 from mmvto_fast.tryon.person_features import PersonFeatures
 
 PAPER_SAMPLING = Sampling()
@@ -32,11 +35,13 @@ PAPER_SAMPLING = Sampling()
 class TryOnPipeline:
     """Samples from a frozen copy of `model`, on its backend. `model` itself is left as it is.
 
+    Garment kinds and layout answers that `model.trained_on` lacks are refused.
+
     Args:
         resolution: the (height, width) that photos are framed to.
         precision: "auto", "bf16" or "fp32", as in training.
         device: by default the model's.
-        cuda_graphs: whether a GPU replays each step as one graph. Hooks on the model's layers need it off.
+        cuda_graphs: whether a GPU replays each step as one graph. A hooked, patched or quantised model is not.
     """
 
     def __init__(
@@ -69,6 +74,7 @@ class TryOnPipeline:
     ) -> TryOnPipeline:
         """Load a run or a saved model: by default on the GPU if there is one, at the resolution last trained at."""
         resolution = resolution or storage.trained_resolution(folder)
+        storage.read_config(folder).check_resolution(*resolution)  # before the weights are read
         model = UDiT.from_pretrained(folder, backend=backend)
         return cls(model, resolution, precision=precision, device=device or default_device(), cuda_graphs=cuda_graphs)
 
@@ -97,6 +103,7 @@ class TryOnPipeline:
         given = {kind: garment for kind, garment in zip(GARMENT_KINDS, garments, strict=True) if garment is not None}
         if not given:
             raise ValueError(f"give at least one garment, of {', '.join(GARMENT_KINDS)}")
+        check_kinds(self.model.trained_on, given)
         photo = open_person(person, self.resolution)
         photos = {kind: open_garment(garment, kind, self.resolution) for kind, garment in given.items()}
         if person_features:  # they have forgotten the person's own garments, so those that stay on are put on again
@@ -125,8 +132,7 @@ class TryOnPipeline:
         seeds = list(seed) if isinstance(seed, Sequence) else [seed] * count
         if len(seeds) != count:
             raise ValueError(f"seed must be one number, or one for each of the {count} samples, got {len(seeds)}")
-        if layout is not None:
-            conditions = conditions._replace(layout=_restyled(conditions.layout, layout))
+        conditions = restyled(conditions, layout)
         with self.autocast():
             velocity = self.velocity(conditions.to(self.device), sampling.guidance, person_features)
             images = sample_images(velocity, seeds, (height, width), self.device, sampling)
@@ -138,14 +144,27 @@ class TryOnPipeline:
         self, conditions: Conditions, guidance: float, person_features: PersonFeatures | None = None
     ) -> Velocity:
         """The guided model as a function of z_t and t, for a sampler of one's own. Make and call it in `autocast()`."""
-        features = self.model.encode(conditions)
-        if person_features:
-            person_features.check_model(self.fingerprint, features.resolution)
-            person_features.check_person(conditions)
+        self.check(conditions, person_features)
+        features = self.model.encode(conditions) if person_features or is_plain(self.model, UDiT) else None
+        if features and person_features:
             check_tensor("the person features", person_features.features, features.person.shape[1:])
             features.person[:] = person_features.features
+        if not (features and is_plain(self.model, UDiT)):
+            return called_velocity(self.model, features or conditions, conditions.drop(1), guidance)
         velocity = guided_velocity(self.model, features, guidance)
-        return Replayed(velocity, self.device) if self._replays else velocity
+        replays = self._replays and all(is_plain(layer, type(layer)) for layer in self.model.modules())
+        return Replayed(velocity, self.device) if replays else velocity
+
+    def check(self, conditions: Conditions, person_features: PersonFeatures | None = None) -> None:
+        """Raise unless the model has learned these garment kinds and layouts, and the features are this person's."""
+        conditions.check()
+        if trained_on := self.model.trained_on:
+            check_kinds(trained_on, TrainedOn.of(conditions).kinds)
+            for layout in conditions.layout.tolist():
+                check_layout(trained_on, layout)
+        if person_features:
+            person_features.check_model(self.fingerprint, tuple(conditions.agnostic.shape[2:]))
+            person_features.check_person(conditions)
 
     def autocast(self) -> torch.autocast:
         # A captured graph must not read a cast that autocast caches and later frees.
@@ -156,6 +175,10 @@ class TryOnPipeline:
             return self.model.backends(self.resolution, batch_size)
 
 
-def _restyled(layouts: Tensor, wanted: str | Layout) -> Tensor:
-    wanted = parse_layout(wanted) if isinstance(wanted, str) else wanted
-    return layouts.new_tensor([overlaid(Layout._make(row), wanted) for row in layouts.tolist()]).view_as(layouts)
+def restyled(conditions: Conditions, wanted: str | Layout | None) -> Conditions:
+    """With `wanted`'s answers in place of each sample's own."""
+    if wanted is None:
+        return conditions
+    wanted, layouts = parse_layout(wanted) if isinstance(wanted, str) else wanted, conditions.layout
+    rows = [overlaid(Layout._make(row), wanted) for row in layouts.tolist()]
+    return conditions._replace(layout=layouts.new_tensor(rows).view_as(layouts))

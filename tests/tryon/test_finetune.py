@@ -19,6 +19,7 @@ from mmvto_fast.measure.accuracy import relative_error
 from mmvto_fast.training import synthetic_pairs
 from mmvto_fast.training.finetune import FeatureTuner, Tuning
 from mmvto_fast.tryon import PersonFeatures, Sampling, TryOnPipeline
+from tests.data.viton_folder import write_viton_folder
 from tests.model.common import random_model
 from tests.support.devices import DEVICE
 from tests.tryon.conftest import RESOLUTION
@@ -63,6 +64,8 @@ def test_the_command_writes_a_file_that_sample_uses(command, tmp_path):
     [
         (("--garment", "full"), "shows upper, lower"),
         (("--pairs", 10**6), "pairs must"),
+        (("--steps", 10**12), "steps must"),
+        (("--batch-size", 10**12), "batch_size must"),
         (("--loss", "l1"), "loss must"),
     ],
 )
@@ -72,9 +75,34 @@ def test_bad_input_is_named(command, tmp_path, flags, cause):
     assert not out.exists()
 
 
+def test_a_file_that_appears_during_the_job_stays_and_so_does_the_result(command, tmp_path, monkeypatch):
+    def parse_while_another_program_writes(result, wearer, *_):
+        out.write_text("theirs")
+        return wearer.parts
+
+    out = tmp_path / "me.safetensors"
+    monkeypatch.setattr(synthetic_pairs, "parse_try_on", parse_while_another_program_writes)
+    flags = "--person", PERSON, "--data", "procedural", "--pairs", 1, "--steps", 1, "--sampler-steps", 1, "--out", out
+    assert "me-1.safetensors" in command("finetune", *flags, fails=True)
+    features = PersonFeatures.load(tmp_path / "me-1.safetensors")
+    features.save(tmp_path / "me-1.safetensors")
+    with pytest.raises(ValueError, match="exists already"):
+        features.save(out)
+    assert out.read_text() == "theirs"
+
+
+@pytest.mark.usefixtures("wearers_own_parse")
+def test_the_other_people_are_counted_truly(command, tmp_path):
+    data = write_viton_folder(tmp_path / "data")
+    flags = "--data", data, "--split", "test", "--pairs", 3, "--steps", 1, "--sampler-steps", 1, "--garment", "upper"
+    for person, people in ((PERSON, "2 other people"), (data / "test/image/00000_00.jpg", "1 other person")):
+        printed = command("finetune", "--person", person, *flags, "--out", tmp_path / f"{people}.safetensors")
+        assert f"making 3 pairs: trying the upper garment on {people}" in printed
+
+
 def make_pairs(pipeline, dye=0.0):
     person, others = open_person(PERSON, RESOLUTION), Procedural(RESOLUTION)
-    settings = {"count": 3, "batch_size": 2, "sampling": ONE_STEP, "dye": dye, "seed": 0, "warn": print}
+    settings = {"count": 3, "batch_size": 2, "sampling": ONE_STEP, "dye": dye, "seed": 0, "say": print}
     return list(synthetic_pairs.synthetic_pairs(pipeline, person, ["upper", "lower"], Layout(), others, **settings))
 
 
@@ -206,6 +234,8 @@ def test_format_version_1_opens_and_other_files_do_not(checkpoint, tmp_path):
     for path, cause in [
         (lambda: written(format_version=2), "format version 2"),
         (lambda: written(kinds=["hat"]), "kinds must"),
+        (lambda: written(kinds=["hat"] * 10**5), "length of its metadata"),
+        (lambda: written(resolution=[10**9, 16]), "side of its resolution"),
         (lambda: checkpoint / "model.safetensors", "not written by finetune"),
         (lambda: checkpoint / "config.json", "as person features"),
     ]:

@@ -13,6 +13,7 @@ from mmvto_fast.data.results import picture_path, read_description
 from mmvto_fast.data.sheet import GAP, LEAST_TILE_HEIGHT
 from mmvto_fast.evaluation.pairs import Pairs
 from mmvto_fast.tryon import Sampling, TryOnPipeline
+from mmvto_fast.tryon.output import held_output
 from tests.data.drawn_files import write_lay_flat, write_person
 from tests.data.viton_folder import write_viton_folder
 from tests.model.common import random_model
@@ -109,18 +110,51 @@ def test_photos_of_ones_own_and_dress_codes(command, tmp_path):
     assert (picture(tmp_path / "a") == picture(tmp_path / "b")).all()
 
 
-def test_a_job_that_was_cut_off_goes_on_where_it_stopped(command, viton, tmp_path):
-    data = shutil.copytree(viton, tmp_path / "data")
-    broken, flags = data / "test/image/00001_00.jpg", ("--data", data, "--batch-size", 1, "--out", tmp_path / "out")
-    broken.write_bytes(b"")
-    assert str(broken) in command("sample", *flags, *QUICK, fails=True)
-    first = picture_path(tmp_path / "out", 0).stat()
-    shutil.copy(viton / "test/image/00001_00.jpg", broken)
-    assert "other settings" in command("sample", *flags, "--steps", 3, fails=True)
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"")], ids=["empty"])
+def test_a_bad_item_is_named_the_rest_are_made_and_a_rerun_fills_the_gap(command, viton, tmp_path, damage):
+    data, out = shutil.copytree(viton, tmp_path / "data"), tmp_path / "out"
+    broken, flags = data / "test/image/00000_00.jpg", ("--data", data, "--out", out)
+    damage(broken)
+    error = command("sample", *flags, *QUICK, fails=True)
+    assert f"item 0: {broken}" in error
+    assert "wrote 1 of 2" in error
+    assert [(item, str(broken) in cause) for item, cause in read_description(out)["failed"].items()] == [("0", True)]
+    assert (out / "sheet.png").exists()
+    made = picture_path(out, 1).stat()
+
+    shutil.copy(viton / "test/image/00000_00.jpg", broken)
+    assert "other settings (steps)" in command("sample", *flags, "--steps", 3, fails=True)
+    rows = (data / "test_pairs.txt").read_text()
+    (data / "test_pairs.txt").write_text("\n".join(rows.splitlines()[::-1]))
+    assert "item 1, whose row in the list has changed" in command("sample", *flags, *QUICK, fails=True)
+    (data / "test_pairs.txt").write_text(rows)
     command("sample", *flags, *QUICK)
-    assert picture_path(tmp_path / "out", 0).stat().st_ino == first.st_ino
-    assert read_description(tmp_path / "out")["count"] == 2
+    command("sample", "--data", viton, "--out", tmp_path / "clean", *QUICK)
+    assert picture_path(out, 1).stat().st_ino == made.st_ino
+    assert all(alike(picture(out, index), picture(tmp_path / "clean", index)) for index in range(2))
+    assert "failed" not in read_description(out)
     assert "not empty" in command("sample", *flags, *QUICK, fails=True)
+
+
+def test_a_job_that_the_last_release_left_unfinished_goes_on(command, viton, tmp_path):
+    flags = "--data", viton, "--out", tmp_path, *QUICK
+    command("sample", *flags)
+    (tmp_path / "sampling.json").rename(tmp_path / "unfinished.json")  # it held the same entries
+    picture_path(tmp_path, 1).unlink()
+    kept = picture_path(tmp_path, 0).stat()
+    command("sample", *flags)
+    assert (picture_path(tmp_path, 0).stat().st_ino, picture_path(tmp_path, 1).exists()) == (kept.st_ino, True)
+
+
+def test_a_folder_that_another_job_holds_is_refused(command, tmp_path):
+    with held_output(tmp_path):
+        assert "another job is using" in command("sample", *DRAWN, *QUICK, "--out", tmp_path, fails=True)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_running_out_of_memory_is_one_line(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(TryOnPipeline, "__call__", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    assert "out of memory" in command("sample", *DRAWN, "--out", tmp_path, fails=True)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +172,11 @@ def test_a_job_that_was_cut_off_goes_on_where_it_stopped(command, viton, tmp_pat
         ((*DRAWN, "--resolution", "33x16"), "multiples of 2"),
         ((*DRAWN, "--seed", 2**32), "under 2^32"),
         ((*DRAWN, "--count", 10**9), "at most"),
+        (("--data", "procedural", "--count", 10**12), "to 1,000,000"),
+        ((*DRAWN, "--batch-size", 10**12), "to 4,096"),
+        ((*DRAWN, "--steps", 10**12), "to 10,000"),
+        ((*DRAWN, "--guidance", 1e300), "to 1000"),
+        ((*DRAWN, "--resolution", "9" * 5000 + "x16"), "at most 8192"),
         ((*DRAWN, "--person-features", "absent.safetensors"), "no person file"),
         (("--data", "procedural", "--split", "val"), "split must be"),
     ],
