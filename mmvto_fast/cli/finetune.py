@@ -58,7 +58,7 @@ def finetune(
     output = context.with_resource(claimed_file(out))
     pipeline = TryOnPipeline.from_pretrained(checkpoint.expanduser(), size, backend=backend, precision=precision)
     pipeline.model.configure(recompute=recompute)
-    others = open_dataset(data, pipeline.resolution, split)
+    others = open_dataset(data, pipeline.resolution, split, check_files=False)
 
     features = finetune_person(pipeline, subject, others, kinds=garment, layout=worn_as, tuning=tuning, say=say)
     output.publish(features.write)

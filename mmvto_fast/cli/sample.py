@@ -89,7 +89,7 @@ def sample(
 
     examples: output.Examples
     if person is None:
-        examples = open_dataset(str(data), pipeline.resolution, split)
+        examples = open_dataset(str(data), pipeline.resolution, split, check_files=False)
         source = {"data": data if data == PROCEDURAL else str(Path(str(data)).expanduser().resolve()), "split": split}
     else:
         subject = options.parse_person(person, parse_map, labels, keypoints)

@@ -69,12 +69,15 @@ def write_pictures(
                 yield index, example
 
     waiting = usable([index for index in range(count) if index not in made])
+
+    def next_batch() -> dict[int, Example]:
+        return dict(islice(waiting, batch_size))
+
     with ThreadPoolExecutor() as pool:  # files are read and written while the device samples
-        read = partial(pool.submit, lambda: dict(islice(waiting, batch_size)))
-        reading, is_marked = read(), False
+        reading, is_marked = pool.submit(next_batch), False
         writes: Iterator[None] = iter(())
         while items := reading.result():
-            reading = read()
+            reading = pool.submit(next_batch)
             images = draw(collate(list(items.values())), list(items)).cpu()
             list(writes)  # raises what went wrong with the batch before
             if not is_marked:  # only once there are pictures to keep, so that a job which fails at once leaves nothing

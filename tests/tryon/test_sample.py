@@ -1,5 +1,6 @@
 """`mmvto-fast sample` and the pipeline's photo interface, as users call them."""
 
+import os
 import shutil
 
 import numpy as np
@@ -110,7 +111,7 @@ def test_photos_of_ones_own_and_dress_codes(command, tmp_path):
     assert (picture(tmp_path / "a") == picture(tmp_path / "b")).all()
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"")], ids=["empty"])
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b""), os.remove], ids=["empty", "missing"])
 def test_a_bad_item_is_named_the_rest_are_made_and_a_rerun_fills_the_gap(command, viton, tmp_path, damage):
     data, out = shutil.copytree(viton, tmp_path / "data"), tmp_path / "out"
     broken, flags = data / "test/image/00000_00.jpg", ("--data", data, "--out", out)
