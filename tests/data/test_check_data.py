@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from mmvto_fast.cli.check_data import check_data
 from mmvto_fast.data import collate, contact_sheet, open_dataset
+from mmvto_fast.data.sheet import claimed_sheet
 from tests.data.drawn_files import person_entry, row, write_dress_code, write_manifest, write_manifest_files
 
 
@@ -74,3 +75,26 @@ def test_only_an_earlier_sheet_is_overwritten(run):
     with pytest.raises(ValueError, match="not this command's to replace"):
         run("procedural", "--out", "ann.png")
     assert Path("ann.png").read_bytes() == before
+
+
+def test_a_failed_sheet_costs_neither_the_old_one_nor_the_next(run, monkeypatch):
+    def fill_the_disk(_, path, *__, **___):
+        Path(path).write_bytes(b"\x89PNG")
+        raise OSError("No space left on device")
+
+    run("procedural")
+    before = Path("sheet.png").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(Image.Image, "save", fill_the_disk)
+        with pytest.raises(OSError, match=r"sheet\.png: No space"):
+            run("procedural")
+    assert Path("sheet.png").read_bytes() == before
+    for length in (0, 100):  # as earlier releases could leave it
+        Path("sheet.png").write_bytes(before[:length])
+        assert run("procedural").exit_code == 0
+        assert Path("sheet.png").read_bytes() == before
+
+
+def test_a_sheet_that_another_job_has_claimed_is_refused_before_any_reading(run):
+    with claimed_sheet(Path("sheet.png")), pytest.raises(OSError, match="another job"):
+        run("no such data")

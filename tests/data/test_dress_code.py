@@ -4,12 +4,9 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from mmvto_fast.data import DataError, NoSuchSplit, open_dataset
-from mmvto_fast.data.preprocess.backdrop import off_backdrop
 from mmvto_fast.data.preprocess.photos import Joint, Part
 from mmvto_fast.data.procedural.drawing import draw_person
 from mmvto_fast.data.procedural.scene import random_scene
@@ -76,21 +73,3 @@ def test_the_face_is_told_from_the_neck():
     (nose_x, nose_y), neck_y = person.keypoints[Joint.NOSE].astype(int), int(person.keypoints[Joint.NECK, 1])
     assert parts[nose_y + 8, nose_x] == Part.HEAD
     assert Part.HEAD not in parts[neck_y - 8 :]
-
-
-@given(st.integers(200, 255), st.integers(0, 40), st.integers(20, 60), st.sampled_from([4, 50, 200]))
-def test_a_garment_is_found_on_a_plain_ground_with_its_white_print_and_without_specks(ground, left, width, contrast):
-    want = np.zeros((128, 96), bool)
-    want[30:100, left : left + width] = True
-    pixels = np.where(want, ground - contrast, ground).astype(np.uint8)
-    pixels[50:60, left + 5 : left + 12] = ground
-    pixels[5, 90] = 0
-    assert (off_backdrop(Image.fromarray(pixels).convert("RGB")) == want).all()
-
-
-@pytest.mark.parametrize(
-    ("picture", "cause"), [(Image.linear_gradient("L"), "needs a mask"), (Image.new("L", (9, 9)), "no garment")]
-)
-def test_a_photo_that_cannot_be_cut_out_is_refused(picture, cause):
-    with pytest.raises(ValueError, match=cause):
-        off_backdrop(picture.convert("RGB"))

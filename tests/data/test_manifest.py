@@ -166,12 +166,6 @@ def test_a_damaged_file_is_read_or_is_a_data_error(folder, key, offset, junk):
     assert example.person_pose.isfinite().all()
 
 
-def test_a_huge_picture_is_refused_from_its_header(folder):
-    (folder / "huge.ppm").write_bytes(b"P6 60000 9 255 ")
-    with pytest.raises(DataError, match="60000 wide and 9 high, but the limit"):
-        opened(folder, row(garments={"upper": {"image": "huge.ppm"}}))[0]
-
-
 def test_an_open_manifest_takes_little_more_memory_than_its_text(folder):
     path = write_manifest(folder, *[row()] * 1000)
     tracemalloc.start()

@@ -85,6 +85,8 @@ def test_body_25_rows_become_the_18_and_unsure_points_go_missing(root):
 HARMLESS_CHANGES = {
     "BOM and CRLF": (PAIR_LIST, write("\ufeff" + PAIRS.replace("\n", "\r\n"))),
     "tabs and blank lines": (PAIR_LIST, write("\n" + PAIRS.replace(" ", " \t").replace("\n", " \n\n"))),
+    "commas, quotes and an empty row": (PAIR_LIST, write('"00000_00.jpg","00001_00.jpg"\n,\n')),
+    "semicolons": (PAIR_LIST, write(PAIRS.replace(" ", ";"))),
     "upper-case extension in the list": (PAIR_LIST, write(PAIRS.replace("jpg", "JPG"))),
     "upper-case extension on disk": (IMAGE, rename("00000_00.JPG")),
     "demo parse folder": ("train/image-parse-v3", rename("image-parse")),

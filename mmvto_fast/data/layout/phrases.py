@@ -14,6 +14,7 @@ from itertools import product
 from typing import NamedTuple
 
 from mmvto_fast.data.layout.questions import Closed, Outer, Rolled, Sleeve, Tucked
+from mmvto_fast.formats import brief
 
 
 class Claim(NamedTuple):
@@ -103,5 +104,5 @@ def phrase_claims(text: str) -> Iterator[Claim]:
     for phrase in re.split(r"[.&+]|\b(?:and|with|but)\b", text, flags=re.IGNORECASE):
         if key := _key(phrase):
             if key not in _CLAIMS:
-                raise ValueError(f"has the unknown phrase {phrase.strip()!r}")
+                raise ValueError(f"has the unknown phrase {brief(phrase.strip())}")
             yield _CLAIMS[key]

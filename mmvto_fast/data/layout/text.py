@@ -13,6 +13,7 @@ from functools import lru_cache
 from mmvto_fast.data.layout.captions import ANSWERS, QUESTIONS
 from mmvto_fast.data.layout.phrases import UNDERSTOOD, Claim, phrase_claims, words
 from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, LAYOUT_ANSWERS, Layout, common_answers
+from mmvto_fast.formats import brief
 
 MAX_LENGTH = 1000  # three times the longest caption
 _QUESTION_NAMES = {words(text): name for name, question in QUESTIONS.items() for text in (name, question)}
@@ -31,7 +32,7 @@ def parse_layout(text: str) -> Layout:
         return _settle(list(_claims(text)))
     except ValueError as error:
         raise ValueError(
-            f"the layout {text!r} {error}. Understood, between commas: {', '.join(UNDERSTOOD)}; "
+            f"the layout {brief(text)} {error}. Understood, between commas: {', '.join(UNDERSTOOD)}; "
             f"or the paper's captions, such as '{QUESTIONS['rolled']}: Yes'"
         ) from None
 
@@ -47,11 +48,15 @@ def _claims(text: str) -> Iterator[Claim]:
 def _caption_claim(question: str, answer: str) -> Claim:
     """Either side is in the paper's words or a manifest's."""
     if not (name := _QUESTION_NAMES.get(words(question))):
-        raise ValueError(f"has the unknown question {question.strip()!r} (the short forms are {', '.join(QUESTIONS)})")
+        raise ValueError(
+            f"has the unknown question {brief(question.strip())} (the short forms are {', '.join(QUESTIONS)})"
+        )
     for short_form, value in LAYOUT_ANSWERS[name].items():
         if words(answer) in (words(short_form), words(ANSWERS[name][value])):
             return Claim(name, (value,))
-    raise ValueError(f"has the unknown answer {answer.strip()!r} ({QUESTIONS[name]} takes {', '.join(ANSWERS[name])})")
+    raise ValueError(
+        f"has the unknown answer {brief(answer.strip())} ({QUESTIONS[name]} takes {', '.join(ANSWERS[name])})"
+    )
 
 
 def _settle(claims: list[Claim]) -> Layout:

@@ -14,6 +14,7 @@ from PIL import Image
 from mmvto_fast.data.preprocess.framing import Box
 from mmvto_fast.data.preprocess.masks import dilated
 from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, GREY, Joint, Mask, Part, PersonPhoto
+from mmvto_fast.data.preprocess.replacement import replaced_kinds, replaced_pixels
 
 # Bare skin goes with the garments that could cover it: its edge is their neckline, cuff or hem.
 SKIN_UNDER = {"upper": {Part.NECK, Part.ARMS}, "lower": {Part.LEGS}, "full": {Part.NECK, Part.ARMS, Part.LEGS}}
@@ -32,24 +33,12 @@ def agnostic_image(person: PersonPhoto, given: Collection[str]) -> Image.Image:
     garments = {GARMENT_PARTS[kind] for kind in replaced}
     hidden = garments.union([Part.BACKGROUND], *(SKIN_UNDER[kind] for kind in replaced))
     kept = person.mask(set(Part) - hidden) | _hands(person)
-    kept &= ~dilated(person.mask(garments), parse_error)
+    kept &= ~dilated(replaced_pixels(person, replaced), parse_error)
 
     blank = box.grown(margin, margin).clipped(person.picture.size)
     agnostic = person.picture.copy()
     agnostic.paste(GREY, blank, Image.fromarray(~kept[blank.slices]))
     return agnostic
-
-
-def replaced_kinds(person: PersonPhoto, given: Collection[str]) -> set[str]:
-    """A dress takes the place of top and bottom too, and either takes that of a dress where the person has none.
-
-    Parsers mix the three up, so in training this also hides a garment that has the wrong label.
-    """
-    if "full" in given:
-        return set(GARMENT_PARTS)
-    if person.wears("full") and not all(map(person.wears, given)):
-        return {*given, "full"}
-    return set(given)
 
 
 def _hands(person: PersonPhoto) -> Mask:

@@ -1,51 +1,113 @@
-"""Finds a garment in a product photo that has a plain ground and no mask."""
+"""Finds a garment in a product photo that has a studio backdrop and no mask.
+
+Cloth is what differs strongly from the fitted backdrop, or faintly, as white cloth does. A soft shadow is faint too,
+but it is small beside the garment and has no sharp outline.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mmvto_fast.data.preprocess.masks import dilated, eroded
+from mmvto_fast.data.preprocess.masks import border, dilated, eroded
 from mmvto_fast.data.preprocess.photos import Mask
+from mmvto_fast.data.preprocess.shading import BACKDROP_BORDER_SHARE, fit_backdrop
 
 WORKING_SIDE = 512  # shrinking to this averages JPEG noise away
-# In grey levels. White cloth can be as little as 3 off a white ground, while JPEG ringing grows with the contrast.
-LEAST_TOLERANCE, TOLERANCE_A_LEVEL_OF_CONTRAST = 2, 0.06
-PLAIN_BORDER_SHARE = 0.6  # the garment may touch the rest
+# Distances from the backdrop are in quarters of a grey level, so that a byte holds those that matter.
+FAINT, STRONG = 7, 56
+PALE_SHARE = 0.5  # of the rest; a garment with more cloth that is faint, or a little lighter than the backdrop, is pale
+SHARP = 0.7  # an outline is sharp if this share of its contrast within 9 pixels lies within 3
+TEAR = 0.02  # a pale garment's tears are mended up to twice this share of the photo's side
+TURNS = 4  # enough for the gap between a sleeve and the body
 
 
 def off_backdrop(picture: Image.Image) -> Mask:
-    """All but the ground: the pixels of the border's colour that a straight line of that colour joins to an edge.
+    """All but the backdrop: the pixels of its colour that a path of that colour joins to an edge of the photo.
 
-    White stripes and prints inside the garment therefore stay. So does ground that the garment encloses. A flood fill
-    would differ only round corners, and empties a white garment through any gap in its outline.
+    White prints inside the garment therefore stay. So does backdrop that the garment encloses. For a pale garment the
+    paths are straight, because a flood would empty it through any gap in its outline.
     """
     small = picture.reduce(math.ceil(max(picture.size) / WORKING_SIDE))
-    pixels = np.asarray(small)
-    ground_colour = np.median(_border(pixels), axis=0)
-    bands = zip(small.split(), ground_colour, strict=True)
-    distance = np.maximum.reduce([abs(np.asarray(band, np.int16) - int(level)) for band, level in bands])
-    distinct = distance[distance > LEAST_TOLERANCE]
-    contrast = distinct.sum() / max(1, len(distinct))
-    plain = distance <= max(LEAST_TOLERANCE, round(TOLERANCE_A_LEVEL_OF_CONTRAST * contrast))
-    if _border(plain).mean() < PLAIN_BORDER_SHARE:
-        raise ValueError("its ground is not one plain colour, so it needs a mask or a transparent ground")
+    pixels = np.stack([np.asarray(band) for band in small.split()]).astype(np.float32)
+    pixels -= fit_backdrop(pixels)
+    pixels *= 4
+    residual = pixels.astype(np.int16)
+    distance = abs(residual).max(0).clip(max=255).astype(np.uint8)
+    if border(distance <= STRONG).mean() < BACKDROP_BORDER_SHARE:
+        raise ValueError("its backdrop is not plain or smoothly shaded, so it needs a mask or a transparent backdrop")
 
-    ground = np.zeros_like(plain)
-    for turns in range(4):
-        lines = np.rot90(plain, turns)
-        in_sight = np.rot90(ground, turns)
-        in_sight |= np.logical_and.accumulate(lines, axis=1)
-    garment = dilated(eroded(~ground, 1), 1)  # specks of noise would widen the garment's box
+    strong = distance > STRONG
+    mean = _mean_distance(residual, ~dilated(strong, 1))
+    faint = _opened((mean > _above_noise(mean)) & (mean > dilated(mean, 2) // 2), 2)  # an edge is at half its height
+    pale = faint | strong & (residual.min(0) > 0) & (distance < 255)
+    if np.count_nonzero(pale) > PALE_SHARE * np.count_nonzero(strong & ~pale):
+        # Hems are too thin for the means. Beside a dark pixel, such a line is JPEG ringing.
+        hems = (distance > _above_noise(distance)) & dilated(faint, 6) & ~dilated(distance == 255, 8)
+        cloth = _closed(strong | faint | _opened(hems, 1), 1)
+        garment = _closed(_opened(~_reached(~cloth, turns=0), 1), round(TEAR * max(small.size)))
+    else:
+        cloth = strong & (distance > dilated(distance, 1) // 3)  # without the blurred fringe
+        if faint.any() and _has_sharp_outline(faint, mean, strong):
+            cloth |= dilated(faint, 2) & _closed(strong | faint, 1)
+        garment = _opened(~_reached(~cloth, TURNS), 1)  # specks of noise would widen the garment's box
     mask = np.asarray(Image.fromarray(garment).resize(picture.size))
     if not mask.any():
-        raise ValueError("no garment stands out from its ground")
+        raise ValueError("no garment stands out from its backdrop")
     return mask
 
 
-def _border(pixels: NDArray[Any]) -> NDArray[Any]:
-    return np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+def _above_noise(distance: NDArray[np.uint8]) -> int:
+    return max(FAINT, round(3.5 * np.median(border(distance))))
+
+
+def _mean_distance(residual: NDArray[np.int16], counted: Mask) -> NDArray[np.uint8]:
+    """The distance of the mean of the counted pixels among 5×5, in which noise and JPEG ringing cancel."""
+    sums, counts = _box_sum(residual * counted), _box_sum(counted.astype(np.int16))
+    return np.divide(abs(sums).max(0), counts.clip(min=9), dtype=np.float32).astype(np.uint8)
+
+
+def _box_sum(values: NDArray[np.int16]) -> NDArray[np.int16]:
+    for _ in range(2):
+        sums = values.copy(order="K")
+        for shift in (1, 2):
+            sums[..., shift:] += values[..., :-shift]
+            sums[..., :-shift] += values[..., shift:]
+        values = sums.swapaxes(-1, -2)
+    return values
+
+
+def _has_sharp_outline(faint: Mask, mean: NDArray[np.uint8], strong: Mask) -> bool:
+    outline = faint & ~eroded(faint, 1) & ~dilated(strong, 5)
+    near, far = ((dilated(mean, radius) - ~dilated(~mean, radius))[outline] for radius in (3, 9))
+    return bool(near.sum() >= SHARP * far.sum())
+
+
+def _opened(mask: Mask, radius: int) -> Mask:
+    return dilated(eroded(mask, radius), radius)
+
+
+def _closed(mask: Mask, radius: int) -> Mask:
+    return eroded(dilated(np.pad(mask, radius + 1), radius), radius)[radius + 1 : -radius - 1, radius + 1 : -radius - 1]
+
+
+def _reached(clear: Mask, turns: int) -> Mask:
+    """The clear pixels that a path along rows and columns joins to the border, with at most this many turns."""
+    reached = np.zeros_like(clear)
+    for quarter in range(4):
+        lines = np.rot90(reached, quarter)
+        lines |= np.logical_and.accumulate(np.rot90(clear, quarter), axis=1)
+    for turn in range(turns):
+        lines, seeds = (clear.T, reached.T) if turn % 2 else (clear, reached)
+        open_lines = np.flatnonzero((lines & ~seeds).any(1))
+        lines = lines[open_lines]
+        starts = ~lines
+        starts[:, 0] = True
+        runs = np.cumsum(starts, dtype=np.int32).reshape(lines.shape)  # a number for each stretch of clear pixels
+        seeded = np.zeros(runs.size + 1, np.bool_)
+        seeded[runs[seeds[open_lines]]] = True
+        seeds[open_lines] = lines & seeded[runs]
+    return reached

@@ -1,7 +1,8 @@
-"""Tells whether two photos show the same garment, by the cosine of their embeddings (the paper's section 3.1).
+"""Compares garments, and pixels with garments, by their colours.
 
-The paper does not say which embedding it uses. Ours is a smooth colour histogram, which needs no network and ignores
-pose and scale. It cannot tell two garments of the same colours apart.
+Two photos show the same garment if their embeddings have a high cosine (the paper's section 3.1). The paper does not
+say which embedding it uses. Ours is a smooth colour histogram, which needs no network and ignores pose and scale.
+It cannot tell two garments of the same colours apart.
 """
 
 from __future__ import annotations
@@ -9,16 +10,20 @@ from __future__ import annotations
 import math
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 
 from mmvto_fast.data.preprocess.framing import Box
-from mmvto_fast.data.preprocess.photos import GarmentPhoto
+from mmvto_fast.data.preprocess.photos import GarmentPhoto, Mask, PersonPhoto
 
 SAMPLES = 1024  # pixels of a garment
 # Bin centres of Y, Cb and Cr. Brightness has wide bins, because light and folds change it more than they change hue.
 BIN_CENTRES = (np.linspace(0, 255, 6), np.linspace(16, 240, 29), np.linspace(16, 240, 29))
 MIN_SIMILARITY = 0.85  # docs/data.md has its error rates
+COLOUR_BINS = 16  # along each of red, green and blue
+UNSEEN_COLOUR = 1e-5  # the likelihood of a colour that a region has not shown
 
 
 def same_garment(first: GarmentPhoto, second: GarmentPhoto) -> bool:
@@ -37,3 +42,17 @@ def embedding(garment: GarmentPhoto) -> NDArray[np.floating]:
     )
     histogram = (luma[:, :, None] * blue[:, None]).reshape(len(samples), -1).T @ red
     return np.sqrt(histogram / histogram.sum()).ravel()
+
+
+def colour_bins(picture: Image.Image) -> NDArray[np.intp]:
+    channels = np.asarray(picture).transpose(2, 0, 1) // (256 // COLOUR_BINS)
+    return np.ravel_multi_index(tuple(channels), (COLOUR_BINS,) * 3)
+
+
+def colour_likelihood(person: PersonPhoto, region: Mask, spread: int = 2) -> NDArray[np.float32]:
+    """For each bin. It reaches `spread` bins further, because neither light nor the model keeps colours exactly."""
+    counts = torch.from_numpy(np.bincount(colour_bins(person.picture)[region], minlength=COLOUR_BINS**3)).float()
+    shares = (counts / counts.sum().clamp(min=1)).view(1, *[COLOUR_BINS] * 3)
+    for _ in range(spread):
+        shares = F.avg_pool3d(shares, 3, stride=1, padding=1)
+    return shares.flatten().numpy() + UNSEEN_COLOUR

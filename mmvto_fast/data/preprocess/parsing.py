@@ -9,16 +9,14 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-from mmvto_fast.data.preprocess.agnostic import SKIN_UNDER, replaced_kinds
+from mmvto_fast.data.preprocess.agnostic import SKIN_UNDER
+from mmvto_fast.data.preprocess.matching import colour_bins, colour_likelihood
 from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, Labels, Mask, Part, PersonPhoto
+from mmvto_fast.data.preprocess.replacement import replaced_kinds
 
-COLOUR_BINS = 16  # along each of red, green and blue
-UNSEEN_COLOUR = 1e-5  # the likelihood of a colour that a class has not shown
 UNLIKELY_PLACE = 0.002  # the prior of a garment far from where the wearer's body would put it
 # Standard deviations, as shares of the picture's height.
 PLACE_BLUR, VOTE_BLUR = 0.025, 0.004
@@ -29,14 +27,14 @@ def parse_try_on(result: Image.Image, wearer: PersonPhoto, owner: PersonPhoto, k
     """The `Part` of each of these kinds of garment in `result`, and 0 elsewhere. Both people are `framed` like it."""
     replaced = {GARMENT_PARTS[kind] for kind in replaced_kinds(wearer, kinds)}
     rest = ~wearer.mask(replaced)
-    classes = {Part.BACKGROUND: (rest, _colour_likelihood(wearer, rest))}
+    classes = {Part.BACKGROUND: (rest, colour_likelihood(wearer, rest))}
     for kind in kinds:
         # A dress lies where top and bottom do.
         in_its_place = replaced if kind == "full" else replaced & {GARMENT_PARTS[kind], Part.FULL}
-        colours = _colour_likelihood(owner, owner.mask([GARMENT_PARTS[kind]]))
+        colours = colour_likelihood(owner, owner.mask([GARMENT_PARTS[kind]]))
         classes[GARMENT_PARTS[kind]] = wearer.mask(in_its_place | SKIN_UNDER[kind]), colours
 
-    bins = _bins(result)
+    bins = colour_bins(result)
     odds = np.stack(
         [(_blurred(place, PLACE_BLUR) + UNLIKELY_PLACE) * colours[bins] for place, colours in classes.values()]
     )
@@ -44,20 +42,6 @@ def parse_try_on(result: Image.Image, wearer: PersonPhoto, owner: PersonPhoto, k
     parts = np.array(list(classes), np.uint8)[votes.argmax(0)]
     parts[wearer.mask({Part.HEAD, Part.SHOES, Part.ACCESSORY, *GARMENT_PARTS.values()} - replaced)] = Part.BACKGROUND
     return parts
-
-
-def _bins(picture: Image.Image) -> NDArray[np.intp]:
-    channels = np.asarray(picture).transpose(2, 0, 1) // (256 // COLOUR_BINS)
-    return np.ravel_multi_index(tuple(channels), (COLOUR_BINS,) * 3)
-
-
-def _colour_likelihood(person: PersonPhoto, region: Mask) -> NDArray[np.float32]:
-    """For each bin. It is spread to the bins nearby, because the model does not hit colours exactly."""
-    counts = torch.from_numpy(np.bincount(_bins(person.picture)[region], minlength=COLOUR_BINS**3)).float()
-    shares = (counts / counts.sum().clamp(min=1)).view(1, *[COLOUR_BINS] * 3)
-    for _ in range(2):
-        shares = F.avg_pool3d(shares, 3, stride=1, padding=1)
-    return shares.flatten().numpy() + UNSEEN_COLOUR
 
 
 def _blurred(shares: Mask | NDArray[np.float32], spread: float) -> NDArray[np.float32]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple
@@ -18,6 +19,8 @@ Keypoints = NDArray[np.float32]  # [18, 2], x and y in pixels, NaN where missing
 
 GREY = (128, 128, 128)  # as near to the model's 0 as a byte gets
 STRAY_SHARE = 0.01  # of a person; less than this with a garment's label is taken for a slip of the parser
+THUMBNAIL_SIDE = 192
+TORSO_IN_SHOULDER_WIDTHS = 1.7
 
 
 class Part(IntEnum):
@@ -90,6 +93,30 @@ class PersonPhoto(NamedTuple):
         area = np.count_nonzero(self.parts == GARMENT_PARTS[kind].value)
         return bool(area > STRAY_SHARE * np.count_nonzero(self.parts))
 
+    def thumbnail(self) -> PersonPhoto:
+        """Every n-th pixel, for questions about whole garments."""
+        stride, parts = _stride(self.parts), thinned(self.parts)
+        offset = (1 - stride) / 2  # Pillow maps pixel centres
+        affine = (stride, 0, offset, 0, stride, offset)
+        picture = self.picture.transform((parts.shape[1], parts.shape[0]), Image.Transform.AFFINE, affine)
+        return PersonPhoto(picture, parts, self.keypoints / np.float32(stride))
+
+    def torso_levels(self) -> NDArray[np.floating]:
+        """Each row's place, from 0 at the neck to 1 at the hips; NaN unless the pose shows an upright torso."""
+        neck, hips = self.keypoints[Joint.NECK, 1], self.keypoints[[Joint.RIGHT_HIP, Joint.LEFT_HIP], 1]
+        shoulder_width = abs(self.keypoints[Joint.RIGHT_SHOULDER, 0] - self.keypoints[Joint.LEFT_SHOULDER, 0])
+        length = TORSO_IN_SHOULDER_WIDTHS * shoulder_width if np.isnan(hips).all() else np.nanmean(hips) - neck
+        return (np.arange(len(self.parts)) - neck) / (length if length > 1 else np.nan)
+
     def garment(self, kind: str) -> GarmentPhoto:
         """The garment of this kind as the person wears it."""
         return GarmentPhoto(self.picture, self.mask([GARMENT_PARTS[kind]]), self.keypoints)
+
+
+def thinned(labels: Labels) -> Labels:
+    """The pixels that `PersonPhoto.thumbnail` takes."""
+    return np.ascontiguousarray(labels[:: _stride(labels), :: _stride(labels)])
+
+
+def _stride(labels: Labels) -> int:
+    return math.ceil(max(labels.shape) / THUMBNAIL_SIDE)

@@ -7,14 +7,14 @@ from typing import ParamSpec, TypeVar
 
 from mmvto_fast.data.batch import Example
 from mmvto_fast.data.errors import DataError
-from mmvto_fast.data.pictures import read_mask, read_parse_map, read_picture, read_unmasked_garment
+from mmvto_fast.data.pictures import read_labels, read_mask, read_picture, read_unmasked_garment
 from mmvto_fast.data.preprocess import prepare
-from mmvto_fast.data.preprocess.agnostic import replaced_kinds
 from mmvto_fast.data.preprocess.matching import same_garment
 from mmvto_fast.data.preprocess.photos import GarmentPhoto, PersonPhoto
+from mmvto_fast.data.preprocess.replacement import replaced_kinds
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
 from mmvto_fast.data.sources.keypoints import read_keypoints
-from mmvto_fast.data.sources.schemes import SCHEMES, separate_face
+from mmvto_fast.data.sources.schemes import parsed_person
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -104,16 +104,16 @@ class _Reader:
         self.faults.append(DataError(files.parse_map, f"shows no {kind} garment, going by the {files.labels} labels"))
 
     def _read_person(self, files: PersonFiles) -> PersonPhoto | None:
-        scheme = SCHEMES[files.labels]
         picture = self._attempt(read_picture, files.image)
-        parts = self._attempt(read_parse_map, files.parse_map, picture.size if picture else None, scheme.label_parts)
-        keypoints = self._attempt(read_keypoints, files.keypoints, parts)
-        if picture is None or parts is None or keypoints is None:
+        labels = self._attempt(read_labels, files.parse_map, picture.size if picture else None)
+        keypoints = self._attempt(read_keypoints, files.keypoints, labels)
+        if picture is None or labels is None or keypoints is None:
             return None
-        person = PersonPhoto(picture, parts, keypoints)
-        if scheme.neck_includes_face:
-            separate_face(person)
-        return person
+        try:
+            return parsed_person(picture, labels, keypoints, files.labels)
+        except ValueError as error:
+            self.faults.append(DataError(files.parse_map, str(error)))
+            return None
 
     def _attempt(
         self, read: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs

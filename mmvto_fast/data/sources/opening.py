@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from mmvto_fast.data.batch import ExampleDataset, check_split
@@ -13,6 +14,7 @@ from mmvto_fast.data.sources.manifest import Manifest
 from mmvto_fast.data.sources.viton_hd import VitonHD
 
 PROCEDURAL = "procedural"
+_EXPECTED = f'a manifest, a VITON-HD folder (with train/), a DressCode folder (with upper_body/) or "{PROCEDURAL}"'
 
 
 def open_dataset(
@@ -32,13 +34,12 @@ def open_dataset(
 def open_listing(source: str, split: str) -> Listing:
     check_split(split)
     path = Path(source).expanduser()
+    if not os.path.exists(path):
+        raise DataError(path, f"no such folder or file; expected {_EXPECTED}")
     if path.is_file():
         return Manifest(path, split)
     if DressCode.lives_in(path):
         return DressCode(path, split)
     if VitonHD.lives_in(path):
         return VitonHD(path, split)
-    expected = f'a manifest, a VITON-HD folder (with train/), a DressCode folder (with upper_body/) or "{PROCEDURAL}"'
-    raise DataError(
-        path, f"{'unknown folder structure' if path.exists() else 'no such folder or file'}; expected {expected}"
-    )
+    raise DataError(path, f"is not {_EXPECTED}")
