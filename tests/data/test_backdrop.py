@@ -56,6 +56,11 @@ def test_a_garment_is_cut_out_of_a_studio_backdrop(shading, garment):
     assert min(overlap(*product_photo(shading, garment, np.random.default_rng(seed))) for seed in range(3)) >= 0.95
 
 
+def test_a_tightly_cropped_garment_is_cut_out():
+    want = np.pad(np.ones((250, 186), bool), 3)
+    assert overlap(Image.fromarray(np.where(want, 90, 255).astype(np.uint8)).convert("RGB"), want) == 1
+
+
 def test_a_curved_gap_between_sleeve_and_body_is_backdrop():
     want = np.zeros((HEIGHT, WIDTH), bool)
     want[40:220, 30:160] = True

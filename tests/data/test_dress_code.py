@@ -65,6 +65,12 @@ def test_a_bad_line_is_named(root, line, cause):
         open_dataset(str(root), RESOLUTION)
 
 
+def test_a_list_saved_from_a_data_frame_reads_the_same(root):
+    want = open_dataset(str(root), RESOLUTION).record(1)
+    (root / "train_pairs.txt").write_text("10_0.jpg,10_1.jpg,1.0\r\n")
+    assert open_dataset(str(root), RESOLUTION).record(0) == want
+
+
 def test_the_face_is_told_from_the_neck():
     person = draw_person(random_scene(Random(0), ["upper"]), 256)
     parts = person.parts.copy()

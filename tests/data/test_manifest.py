@@ -57,6 +57,14 @@ def test_answers_given_by_name_are_taken_as_they_are(folder):
     assert [dataset.record(index).layout for index in (0, 1)] == [(0, 2, 0, 0, 0), (2, 2, 0, 0, 0)]
 
 
+def test_choices_may_have_another_case_and_spaces(folder):
+    typed = row(
+        split="Test paired", layout={"tucked": " Cannot determine"}, person=person_entry("ann") | {"labels": "CIHP"}
+    )
+    record = opened(folder, typed, split="test_paired").record(0)
+    assert (record.layout, record.person.labels) == ((0, 0, 2, 0, 0), "cihp")
+
+
 def test_a_bom_crlf_blank_lines_nulls_and_absolute_paths_change_nothing(folder):
     garments = {"upper": {"image": str(folder / "top.jpg"), "mask": "./top.png"}, "lower": None}
     untidy = opened(folder, f"\ufeff{json.dumps(row(garments=garments, layout=None))}\r", " \t\r", "")

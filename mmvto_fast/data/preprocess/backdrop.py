@@ -20,6 +20,7 @@ WORKING_SIDE = 512  # shrinking to this averages JPEG noise away
 # Distances from the backdrop are in quarters of a grey level, so that a byte holds those that matter.
 FAINT, STRONG = 7, 56
 PALE_SHARE = 0.5  # of the rest; a garment with more cloth that is faint, or a little lighter than the backdrop, is pale
+STRIPES_SHARE = 0.1
 SHARP = 0.7  # an outline is sharp if this share of its contrast within 9 pixels lies within 3
 TEAR = 0.02  # a pale garment's tears are mended up to twice this share of the photo's side
 TURNS = 4  # enough for the gap between a sleeve and the body
@@ -51,7 +52,7 @@ def off_backdrop(picture: Image.Image) -> Mask:
         garment = _closed(_opened(~_reached(~cloth, turns=0), 1), round(TEAR * max(small.size)))
     else:
         cloth = strong & (distance > dilated(distance, 1) // 3)  # without the blurred fringe
-        if faint.any() and _has_sharp_outline(faint, mean, strong):
+        if faint.any() and _is_cloth(faint, mean, strong):
             cloth |= dilated(faint, 2) & _closed(strong | faint, 1)
         garment = _opened(~_reached(~cloth, TURNS), 1)  # specks of noise would widen the garment's box
     mask = np.asarray(Image.fromarray(garment).resize(picture.size))
@@ -80,8 +81,10 @@ def _box_sum(values: NDArray[np.int16]) -> NDArray[np.int16]:
     return values
 
 
-def _has_sharp_outline(faint: Mask, mean: NDArray[np.uint8], strong: Mask) -> bool:
+def _is_cloth(faint: Mask, mean: NDArray[np.uint8], strong: Mask) -> bool:
     outline = faint & ~eroded(faint, 1) & ~dilated(strong, 5)
+    if not outline.any():  # white stripes, or else the gaps under the sleeves, where the fit is least sure
+        return bool(faint.sum() > STRIPES_SHARE * strong.sum())
     near, far = ((dilated(mean, radius) - ~dilated(~mean, radius))[outline] for radius in (3, 9))
     return bool(near.sum() >= SHARP * far.sum())
 

@@ -20,7 +20,8 @@ Keypoints = NDArray[np.float32]  # [18, 2], x and y in pixels, NaN where missing
 GREY = (128, 128, 128)  # as near to the model's 0 as a byte gets
 STRAY_SHARE = 0.01  # of a person; less than this with a garment's label is taken for a slip of the parser
 THUMBNAIL_SIDE = 192
-TORSO_IN_SHOULDER_WIDTHS = 1.7
+# For a photo without hips, the torso's length in shoulder widths, and in distances from nose to neck.
+TORSO_PROPORTIONS = (1.7, 2.2)
 
 
 class Part(IntEnum):
@@ -104,8 +105,9 @@ class PersonPhoto(NamedTuple):
     def torso_levels(self) -> NDArray[np.floating]:
         """Each row's place, from 0 at the neck to 1 at the hips; NaN unless the pose shows an upright torso."""
         neck, hips = self.keypoints[Joint.NECK, 1], self.keypoints[[Joint.RIGHT_HIP, Joint.LEFT_HIP], 1]
-        shoulder_width = abs(self.keypoints[Joint.RIGHT_SHOULDER, 0] - self.keypoints[Joint.LEFT_SHOULDER, 0])
-        length = TORSO_IN_SHOULDER_WIDTHS * shoulder_width if np.isnan(hips).all() else np.nanmean(hips) - neck
+        spans = self.keypoints[[Joint.RIGHT_SHOULDER, Joint.NOSE]] - self.keypoints[[Joint.LEFT_SHOULDER, Joint.NECK]]
+        estimate = np.fmax.reduce(np.hypot(*spans.T) * TORSO_PROPORTIONS)
+        length = estimate if np.isnan(hips).all() else np.nanmean(hips) - neck
         return (np.arange(len(self.parts)) - neck) / (length if length > 1 else np.nan)
 
     def garment(self, kind: str) -> GarmentPhoto:

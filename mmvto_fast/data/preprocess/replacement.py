@@ -66,7 +66,7 @@ def _wears_dress_too(person: PersonPhoto, kind: str) -> bool:
 
 def _share_in(person: PersonPhoto, kind: str, rows: Mask) -> float:
     garment = person.mask([GARMENT_PARTS[kind]])
-    return np.count_nonzero(garment[rows]) / max(1, np.count_nonzero(garment))
+    return int(garment[rows].sum()) / max(1, int(garment.sum()))
 
 
 def _mislabelled(person: PersonPhoto, kind: str) -> Mask:
@@ -84,7 +84,7 @@ def _mislabelled(person: PersonPhoto, kind: str) -> Mask:
     strays = other & (odds > np.where(levels < CHEST if kind == "upper" else levels > THIGHS, 1 / 2, ODDS))
     rows = strays.sum(1, keepdims=True) > ROW_SHARE * other.sum(1, keepdims=True)
     # A garment is in one piece, so rows count only if they join on to its own. Cuffs of its colour do not.
-    either = rows | dilated(own.any(1, keepdims=True), 2)
+    either = rows | dilated(own.max(1, keepdims=True), 2)
     pieces = np.cumsum(~either, axis=0)
     rows &= np.isin(pieces, pieces[own.any(1)])
     if np.count_nonzero(strays & rows) <= STRAY_SHARE * np.count_nonzero(person.parts):

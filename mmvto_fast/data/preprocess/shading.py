@@ -14,6 +14,7 @@ from mmvto_fast.data.preprocess.photos import Mask
 Planes = NDArray[np.float32]  # [3, H, W] in grey levels
 
 CELLS = 32  # along each side; the surface is fitted to their means
+RIM = 2  # pixels
 DEGREES = (2, 4, 8)  # of the polynomial; the lowest that fits is taken, since it strays least behind the garment
 BACKDROP_BORDER_SHARE = 0.6  # the garment may touch the rest
 GOOD_FIT, LEAST_TOLERANCE, MOST_TOLERANCE = 0.2, 1.5, 6.0  # in grey levels
@@ -67,7 +68,7 @@ def _next_cells(region: Mask, error: NDArray[np.float64], tolerance: float) -> M
 
 
 def _cell_means(side: int) -> NDArray[np.float32]:
-    """The matrix that averages `side` pixels into cells."""
-    count = min(side, CELLS)
-    members = np.arange(count)[:, None] == np.arange(side) * count // side
+    """The matrix that averages `side` pixels into cells. The outer two are thin, to stay clear of a tight crop."""
+    cell_of_pixel = np.clip((np.arange(side) - RIM) * CELLS // max(1, side - 2 * RIM), -1, CELLS)
+    members = np.unique(cell_of_pixel)[:, None] == cell_of_pixel
     return (members / members.sum(1, keepdims=True)).astype(np.float32)

@@ -44,6 +44,7 @@ class DressCode(Listing):
             (person, garment), category = stems(line, "person", "garment"), self._category
         else:
             person, garment, number = stems(line, "person", "garment", "category")
+            number = number.removesuffix(".0")  # as pandas may write it
             if number not in NUMBERED_CATEGORIES:
                 raise ValueError(f"the category must be 0 (upper), 1 (lower) or 2 (dress), got {brief(number)}")
             category = NUMBERED_CATEGORIES[number]

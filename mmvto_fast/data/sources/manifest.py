@@ -110,9 +110,11 @@ def _check_keys(value: object, name: str, required: Collection[str], optional: C
 
 
 def _choice(value: object, name: str, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
+    """In any case, and with spaces for underscores."""
+    choice = "_".join(value.lower().split()) if isinstance(value, str) else None
+    if choice is None or choice not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {brief(value)}")
-    return value
+    return choice
 
 
 def _layout(value: object) -> Layout:
@@ -130,4 +132,6 @@ def _check_marks(marks: object) -> None:
         raise ValueError(f"model_labelled must give each model's name a list of layout keys, got {brief(marks)}")
     for questions in marks.values():
         for question in questions:
-            _choice(question, "a key under model_labelled", Layout._fields)
+            if question not in Layout._fields:
+                keys = ", ".join(Layout._fields)
+                raise ValueError(f"a key under model_labelled must be one of {keys}; got {brief(question)}")

@@ -23,6 +23,7 @@ from mmvto_fast.data.preprocess.photos import (
 CHIN = 0.6  # just under it, as a share of the way from the nose to the neck point
 # Shares of a person, and of their chest, that no true parse map reaches.
 MOST_SUNGLASSES, MOST_SHOES, MOST_MISPLACED_ON_CHEST = 0.05, 1 / 3, 0.8
+LEAST_CHEST = 0.03  # of a person; seen from the side, hair can cover all that shows of it
 
 
 class Scheme(NamedTuple):
@@ -87,7 +88,7 @@ def parsed_person(picture: Image.Image, labels: Labels, keypoints: Keypoints, na
 
 
 def _oddity(person: PersonPhoto, labels: Labels, scheme: Scheme) -> str | None:
-    area = max(1, np.count_nonzero(labels))
+    area = int(np.count_nonzero(labels))
     if np.count_nonzero(labels == scheme.sunglasses) > MOST_SUNGLASSES * area:
         return "sunglasses cover much of the person"
     if np.count_nonzero(person.mask([Part.SHOES])) > MOST_SHOES * area:
@@ -108,7 +109,7 @@ def _oddity(person: PersonPhoto, labels: Labels, scheme: Scheme) -> str | None:
     columns, levels = np.arange(labels.shape[1]), person.torso_levels()
     chest = np.ix_((levels > 0.15) & (levels < 0.6), (columns > left) & (columns < right))
     misplaced = np.count_nonzero(person.mask([Part.HEAD, Part.ACCESSORY, Part.SHOES, Part.LOWER])[chest])
-    if misplaced > max(STRAY_SHARE * area, MOST_MISPLACED_ON_CHEST * np.count_nonzero(labels[chest])):
+    if misplaced > max(LEAST_CHEST * area, MOST_MISPLACED_ON_CHEST * np.count_nonzero(labels[chest])):
         return "the chest is neither a top, a dress nor bare"
     return None
 
