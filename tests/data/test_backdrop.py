@@ -56,6 +56,13 @@ def test_a_garment_is_cut_out_of_a_studio_backdrop(shading, garment):
     assert min(overlap(*product_photo(shading, garment, np.random.default_rng(seed))) for seed in range(3)) >= 0.95
 
 
+def test_a_white_collar_that_meets_the_backdrop_is_not_emptied():
+    pixels = np.full((HEIGHT, WIDTH), 246, np.uint8)
+    pixels[40:220, 30:160] = 30
+    pixels[40:70, 60:64] = pixels[64:70, 60:130] = 246
+    assert off_backdrop(Image.fromarray(pixels).convert("RGB"))[64:70, 64:130].all()
+
+
 def test_a_tightly_cropped_garment_is_cut_out():
     want = np.pad(np.ones((250, 186), bool), 3)
     assert overlap(Image.fromarray(np.where(want, 90, 255).astype(np.uint8)).convert("RGB"), want) == 1

@@ -7,6 +7,7 @@ but it is small beside the garment and has no sharp outline.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,8 @@ PALE_SHARE = 0.5  # of the rest; a garment with more cloth that is faint, or a l
 STRIPES_SHARE = 0.1
 SHARP = 0.7  # an outline is sharp if this share of its contrast within 9 pixels lies within 3
 TEAR = 0.02  # a pale garment's tears are mended up to twice this share of the photo's side
-TURNS = 4  # enough for the gap between a sleeve and the body
+RIGHT, LEFT, UP, DOWN = 0, 2, 3, 1  # as `np.rot90` counts the turns that make each direction run along a row
+UP_A_GAP = (RIGHT, LEFT, UP) * 2  # such as that under a sleeve; a path that went down would empty a white collar
 
 
 def off_backdrop(picture: Image.Image) -> Mask:
@@ -48,13 +50,13 @@ def off_backdrop(picture: Image.Image) -> Mask:
     if np.count_nonzero(pale) > PALE_SHARE * np.count_nonzero(strong & ~pale):
         # Hems are too thin for the means. Beside a dark pixel, such a line is JPEG ringing.
         hems = (distance > _above_noise(distance)) & dilated(faint, 6) & ~dilated(distance == 255, 8)
-        cloth = _closed(strong | faint | _opened(hems, 1), 1)
-        garment = _closed(_opened(~_reached(~cloth, turns=0), 1), round(TEAR * max(small.size)))
+        cloth = _closed(strong | faint & (distance > FAINT // 2) | _opened(hems, 1), 1)
+        garment = _closed(_opened(~_reached(~cloth, ()), 1), round(TEAR * max(small.size)))
     else:
         cloth = strong & (distance > dilated(distance, 1) // 3)  # without the blurred fringe
         if faint.any() and _is_cloth(faint, mean, strong):
             cloth |= dilated(faint, 2) & _closed(strong | faint, 1)
-        garment = _opened(~_reached(~cloth, TURNS), 1)  # specks of noise would widen the garment's box
+        garment = _opened(~_reached(~cloth, UP_A_GAP), 1)  # specks of noise would widen the garment's box
     mask = np.asarray(Image.fromarray(garment).resize(picture.size))
     if not mask.any():
         raise ValueError("no garment stands out from its backdrop")
@@ -97,20 +99,19 @@ def _closed(mask: Mask, radius: int) -> Mask:
     return eroded(dilated(np.pad(mask, radius + 1), radius), radius)[radius + 1 : -radius - 1, radius + 1 : -radius - 1]
 
 
-def _reached(clear: Mask, turns: int) -> Mask:
-    """The clear pixels that a path along rows and columns joins to the border, with at most this many turns."""
-    reached = np.zeros_like(clear)
-    for quarter in range(4):
-        lines = np.rot90(reached, quarter)
-        lines |= np.logical_and.accumulate(np.rot90(clear, quarter), axis=1)
-    for turn in range(turns):
-        lines, seeds = (clear.T, reached.T) if turn % 2 else (clear, reached)
-        open_lines = np.flatnonzero((lines & ~seeds).any(1))
-        lines = lines[open_lines]
-        starts = ~lines
-        starts[:, 0] = True
-        runs = np.cumsum(starts, dtype=np.int32).reshape(lines.shape)  # a number for each stretch of clear pixels
-        seeded = np.zeros(runs.size + 1, np.bool_)
-        seeded[runs[seeds[open_lines]]] = True
-        seeds[open_lines] = lines & seeded[runs]
-    return reached
+def _reached(clear: Mask, moves: Sequence[int]) -> Mask:
+    """The clear pixels that a straight line from the border reaches; unless it went down, `moves` may follow it."""
+
+    def in_sight(direction: int) -> Mask:
+        return np.rot90(np.logical_and.accumulate(np.rot90(clear, direction), axis=1), -direction)
+
+    reached = in_sight(RIGHT) | in_sight(LEFT) | in_sight(UP)
+    for direction in moves:
+        lines, seeds = np.rot90(clear, direction), np.rot90(reached, direction)
+        places = np.arange(1, lines.shape[1] + 1, dtype=np.int16)
+        unfinished = (seeds[:, :-1] & lines[:, 1:] & ~seeds[:, 1:]).any(1)
+        last_seed, last_wall = (
+            np.maximum.accumulate(each * places, axis=1) for each in (seeds[unfinished], ~lines[unfinished])
+        )
+        seeds[unfinished] = last_seed > last_wall
+    return reached | in_sight(DOWN)

@@ -47,10 +47,13 @@ def fit_backdrop(pixels: Planes) -> Planes:
     rim[1:-1, 1:-1] = False
     error = abs(cells - np.median(cells[rim], axis=0)).max(-1)
     for degree in (1, 2, 4, 6, 8, 8):  # each fit leaves out the cells that the one before found to be garment
-        region = rim & (error <= max(LEAST_TOLERANCE, 2.5 * np.quantile(error[rim], BACKDROP_BORDER_SHARE)))
+        typical = np.quantile(error[rim], BACKDROP_BORDER_SHARE)
+        region = rim & (error <= max(LEAST_TOLERANCE, 2.5 * typical))
+        if typical <= GOOD_FIT:  # a higher degree would only bend towards white cloth
+            break
         weights, error = fit(region, [degree])
-    tolerance = np.clip(3 * np.median(error[region]), LEAST_TOLERANCE, MOST_TOLERANCE)
     weights, error = fit(region, DEGREES)
+    tolerance = np.clip(3 * np.median(error[region]), LEAST_TOLERANCE, MOST_TOLERANCE)
     while (added := _next_cells(region, error, tolerance)).any():
         region |= added
         weights, error = fit(region, DEGREES)
