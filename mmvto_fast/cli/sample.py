@@ -57,6 +57,7 @@ def sample(
     from mmvto_fast.data.sources.opening import PROCEDURAL
     from mmvto_fast.diffusion.sampling import check_seeds
     from mmvto_fast.measure.environment import environment
+    from mmvto_fast.model.storage import training_data
     from mmvto_fast.training.recipe import default_micro_batch
     from mmvto_fast.tryon import PersonFeatures, Sampling, TryOnPipeline, output
     from mmvto_fast.tryon.learned import check_layout
@@ -79,6 +80,8 @@ def sample(
         features.check_model(pipeline.fingerprint, pipeline.resolution)
     if wanted:
         check_layout(pipeline.model.trained_on, wanted)
+    if data == PROCEDURAL == training_data(checkpoint):
+        pipeline.model.trained_on = None  # its splits are drawn alike, so the list shows a short run's progress
 
     def check(batch: Batch) -> None:
         pipeline.check(restyled(batch.to("cpu")[1], wanted), features)

@@ -86,6 +86,12 @@ def read_trained_on(folder: Folder) -> TrainedOn | None:
         return TrainedOn.from_json(stored.get("trained_on"))
 
 
+def training_data(folder: Folder) -> object:
+    """The `--data` of the run in `folder`, or None."""
+    with _stored(folder) as stored:
+        return recipe.get("data") if isinstance(recipe := stored.get("recipe"), dict) else None
+
+
 def trained_resolution(folder: Folder) -> tuple[int, int]:
     """The (height, width) of the step that a run's weights are from, or else the only one in its recipe."""
     stored = FORMAT.read(current(Path(folder), CONFIG_FILE))

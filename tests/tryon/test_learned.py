@@ -44,6 +44,13 @@ def test_the_commands_refuse_and_leave_nothing(command, tmp_path, name, flags, c
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_lists_items_are_refused_unless_they_are_drawn_as_the_runs_own_were(command, pipeline, tmp_path):
+    flags = "--data", "procedural", "--count", 1, "--steps", 1, "--out", tmp_path / "out"
+    assert "item 0: this model was never trained on lower" in command("sample", *flags, fails=True)
+    pipeline.model.save_pretrained(tmp_path / "run", {"recipe": {"data": "procedural"}})
+    assert "wrote" in command("sample", *flags, "--checkpoint", tmp_path / "run", "--resolution", "32x16")
+
+
 def test_the_pipeline_takes_what_was_learned_and_no_more(pipeline):
     assert pipeline.try_on("procedural:0", upper="procedural:1", layout="tucked in", sampling=ONE_STEP).size == (16, 32)
     for kinds, cause in ((["full"], "full garments"), (["upper"], "layout answer sleeve")):
