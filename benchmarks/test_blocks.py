@@ -20,8 +20,7 @@ from mmvto_fast.measure.synthetic import randomize
 from mmvto_fast.measure.timing import median_seconds
 from mmvto_fast.model.config import PRESETS
 from mmvto_fast.model.precision import autocast, resolve_precision
-from mmvto_fast.nn.dit_block import Context, DiTBlock
-from mmvto_fast.nn.res_block import ResBlock
+from mmvto_fast.nn.blocks import Context, DiTBlock, ResBlock
 from mmvto_fast.training.comparison import MEMORY_FORMATS
 
 DEVICE = default_device()

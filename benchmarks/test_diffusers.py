@@ -12,14 +12,14 @@ import pytest
 import torch
 
 from benchmarks.diffusers_models import MODELS, build, inputs_for
+from mmvto_fast import accelerate
 from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
 from mmvto_fast.measure.environment import default_device
 from mmvto_fast.measure.memory import measure_pass
 from mmvto_fast.measure.synthetic import randomize
 from mmvto_fast.measure.timing import seconds_per_call
 from mmvto_fast.model.precision import resolve_precision
-from mmvto_fast.nn import accelerate
-from mmvto_fast.ops.norm_launch import norm_backend
+from mmvto_fast.ops.norm.api import NORM
 
 pytest.importorskip("diffusers")
 ON_GPU = torch.cuda.is_available()
@@ -129,7 +129,7 @@ def test_training_pass(measure, device, case, contender):
     errors, facts = trial.errors(), {"memory_format": layout}
     if contender.startswith("ours"):
         assert all(error <= limit for error, limit in zip(errors, limits, strict=True)), (errors, limits)
-        facts["backend"] = norm_backend(trial.inputs[0])
+        facts["backend"] = NORM.select("auto", trial.inputs[0])
     memory = measure_pass(trial.loss, device)
     measure(
         trial.step,

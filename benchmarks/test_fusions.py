@@ -6,17 +6,17 @@ On a CPU, adaLN and the head norms run on their PyTorch twins, so they are not t
 import pytest
 import torch
 import torch.nn.functional as F
+from mmvto_fast.ops.head_norm import SplitHeads, split_heads_formula
+from mmvto_fast.ops.norm_steps import AddWithMoments, Norm
+from mmvto_fast.ops.steps import Call, run
 
 from mmvto_fast.bench.trials import BOTH, FORWARD, checked_error, compiled, oracle_results, random_tensors, timed_call
 from mmvto_fast.model.precision import resolve_precision
-from mmvto_fast.ops.adaln import AdaLN, adaln_formula
 from mmvto_fast.ops.attention import attention_backend, joined_attention
-from mmvto_fast.ops.film_group_norm import film_group_norm_formula
-from mmvto_fast.ops.head_norm import SplitHeads, split_heads_formula
-from mmvto_fast.ops.norm_launch import norm_backend
-from mmvto_fast.ops.norm_steps import AddWithMoments, Norm
-from mmvto_fast.ops.steps import Call, run
-from mmvto_fast.ops.token_twins import token_backend
+from mmvto_fast.ops.norm.api import NORM
+from mmvto_fast.ops.norm.reference import film_group_norm_formula
+from mmvto_fast.ops.tokens.api import AdaLN, adaln_formula
+from mmvto_fast.ops.tokens.reference import token_backend
 
 ON_GPU = torch.cuda.is_available()
 PASSES = (FORWARD, BOTH)
@@ -50,7 +50,7 @@ def contest(measure, device, contender, passes):
 @every_pass
 @pytest.mark.parametrize("shape", [(1, 128, 512, 256), (1, 768, 64, 32)], ids=str)
 def test_bias_residual_and_the_next_norm(contest, device, shape):
-    backend = norm_backend(torch.empty(shape, dtype=torch.bfloat16, device=device))
+    backend = NORM.select("auto", torch.empty(shape, dtype=torch.bfloat16, device=device))
 
     def fused(x, branch, bias):
         total, moments = AddWithMoments.apply(x, branch, None, backend)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from mmvto_fast.ops.norm_launch import new_coefficients, norm_backend
 from torch import Tensor
 
 import mmvto_fast as mf
@@ -20,8 +21,7 @@ from mmvto_fast import _C
 from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
 from mmvto_fast.ops import norm_native
 from mmvto_fast.ops.attention import attention_backend, sdpa
-from mmvto_fast.ops.film_group_norm import film_group_norm_formula
-from mmvto_fast.ops.norm_launch import new_coefficients, norm_backend
+from mmvto_fast.ops.norm.reference import film_group_norm_formula
 
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 GROUPS, TOKENS, HEADS, HEAD_SIZE = 4, 8, 2, 16
@@ -40,7 +40,7 @@ def norm(leaf):
     weight, bias, scale, shift = leaf(32), leaf(32), leaf(1, 32), leaf(1, 32)
     parameters, table, backend = (weight, bias, scale, shift, None), new_coefficients(x), norm_backend(x)
     if backend == "triton":
-        from mmvto_fast.kernels.norm_forward import forward as launch
+        from mmvto_fast.kernels.norm.forward import forward as launch
     else:
         launch = partial(norm_native.forward, description=norm_native.describe(x, True, GROUPS, parameters))
 

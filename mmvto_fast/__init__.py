@@ -2,17 +2,18 @@
 
 from mmvto_fast import nn
 from mmvto_fast.diffusion.loss import diffusion_loss
-from mmvto_fast.model.conditions import Conditions
+from mmvto_fast.model.conditions import Conditions, Features
 from mmvto_fast.model.config import UDiTConfig
-from mmvto_fast.model.udit import Features, UDiT
-from mmvto_fast.nn import accelerate
+from mmvto_fast.model.udit import UDiT
 from mmvto_fast.ops.attention import (
     garment_cross_attention,
     joined_attention,
     kv_concat_attention,
     packed_garment_attention,
 )
-from mmvto_fast.ops.film_group_norm import film_group_norm
+from mmvto_fast.ops.conv.api import norm_conv
+from mmvto_fast.ops.norm.api import film_group_norm
+from mmvto_fast.patching.acceleration import accelerate
 
 __all__ = [
     "Conditions",
@@ -26,5 +27,6 @@ __all__ = [
     "joined_attention",
     "kv_concat_attention",
     "nn",
+    "norm_conv",
     "packed_garment_attention",
 ]

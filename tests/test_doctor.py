@@ -16,7 +16,7 @@ from mmvto_fast.doctor import report, trials, tuning
 from mmvto_fast.doctor.isolation import ChildFailedError, call_isolated
 from mmvto_fast.doctor.trials import Contender, Result
 from mmvto_fast.doctor.workloads import Workload, model_workloads
-from mmvto_fast.kernels.attention_tiles import tiles_for
+from mmvto_fast.kernels.attention.tiles import tiles_for
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops import auto_table
 from tests.ops.attention_cases import CUDA, running_on
@@ -30,8 +30,7 @@ JOINED = Workload("attention", "joined", (1, 16, 2, 8), "float32")
 def run():
     app = typer.Typer()
     app.command()(doctor)
-    yield lambda *arguments: CliRunner().invoke(app, ["--preset", "tiny", *arguments], env={"COLUMNS": "160"})
-    auto_table.use_overrides([])
+    return lambda *arguments: CliRunner().invoke(app, ["--preset", "tiny", *arguments], env={"COLUMNS": "160"})
 
 
 def test_every_backend_is_checked_or_says_why_not(run):

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 # Each may import those after it.
 LAYERS = (
     *("cli", "bench", "labelling", "evaluation", "training", "tryon", "doctor", "measure"),
-    *("data", "diffusion", "model", "nn", "ops", "kernels"),
+    *("data", "diffusion", "patching", "model", "nn", "ops", "kernels"),
 )
 
 
@@ -19,7 +19,7 @@ def test_importing_the_package_pulls_in_nothing_heavy():
     )
     initialized, *modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert initialized == "False"
-    assert "mmvto_fast.ops.film_group_norm" in modules
+    assert "mmvto_fast.ops.norm.api" in modules
     heavy = ("triton", "flash_attn", "PIL", "typer", "torch._dynamo", "mmvto_fast.training", "mmvto_fast.data")
     assert [module for module in modules if module.startswith(heavy)] == []
 

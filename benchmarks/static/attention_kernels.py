@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from benchmarks.static.report import Row, triton_rows
-from mmvto_fast.kernels import attention
-from mmvto_fast.ops.checks import dtype_name
+from mmvto_fast.kernels.attention import launch as attention
+from mmvto_fast.ops.tensors import dtype_name
 
 _BATCH, _TOKENS, _HEADS, _GARMENTS, _COND_TOKENS = 2, 2048, 16, 3, 6
 # Form, dtype, head size: the model's two calls, and the other tile table.

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from benchmarks.static.report import Row, triton_rows
-from mmvto_fast.kernels import norm_backward, norm_forward, norm_moments
+from mmvto_fast.kernels.norm import backward, forward, moments
 from mmvto_fast.model.config import PRESETS
 
 
@@ -13,11 +13,11 @@ def _launch(shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, in_
     x = torch.empty(shape, dtype=dtype, device="meta")
     table = torch.empty(shape[:2], device="meta")
     parameters, extra = [table] * 5, x if in_block else None
-    norm_forward.forward(x, channels_last, 32, parameters, True, 1e-5, None, x, table)
-    norm_backward.backward(x, channels_last, 32, parameters, True, table, x, extra, x, extra, parameters)
+    forward.forward(x, channels_last, 32, parameters, True, 1e-5, None, x, table)
+    backward.backward(x, channels_last, 32, parameters, True, table, x, extra, None, x, extra, parameters)
     if in_block:
-        norm_moments.add(x, channels_last, x, table, x, table)
-        norm_forward.forward(x, channels_last, 32, parameters, True, 1e-5, table, x, table)
+        moments.add(x, channels_last, x, table, x, table)
+        forward.forward(x, channels_last, 32, parameters, True, 1e-5, table, x, table)
 
 
 def rows(arch: int) -> list[Row]:

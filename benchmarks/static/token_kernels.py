@@ -1,9 +1,9 @@
-"""adaLN and the head norms at the `paper` shapes."""
+"""adaLN, GELU and the head norms at the `paper` shapes."""
 
 import torch
 
 from benchmarks.static.report import Row, triton_rows
-from mmvto_fast.kernels import adaln, head_norm
+from mmvto_fast.kernels.tokens import adaln, gelu, head_norm
 from mmvto_fast.model.config import PRESETS
 
 _TOKENS = 2048
@@ -18,6 +18,8 @@ def _launch() -> None:
     table = torch.empty(1, config.dit_width, device="meta")
     adaln.forward(x, x, [table] * 3, 1e-6, x, y)
     adaln.backward(x, x, [table] * 3, 1e-6, y, x, x, x, y)
+    gelu.launch(x, None, x, None)
+    gelu.launch(x, x, x, x)
     q = x.unflatten(2, (config.heads, -1))
     packed = torch.stack([q] * 3, 2)[:, :, 0]
     head_norm.forward(packed, table, 1e-6, q, table)

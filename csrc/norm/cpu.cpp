@@ -163,6 +163,7 @@ void forward(const Forward& p, int threads) {
     }
   });
 
+  if (!p.y) return;
   tiling.for_each_tile([&](const Tile& tile, const Lanes& lanes) {
     tiling.spread_coefficients(p.coefficients, tile, lanes);
     sweeps.normalize(p, tile.run, lanes);
@@ -173,15 +174,18 @@ void backward(const Backward& p, int threads) {
   const Sweeps& sweeps = active_sweeps();
   const Shape& shape = p.shape;
   const Tiling tiling(shape, threads);
-  const std::vector<Sums> sums = tiling.reduce([&](const Tile& tile, const Lanes& lanes) {
-    tiling.spread_coefficients(p.coefficients, tile, lanes);
-    sweeps.gradient_sums(p, tile.run, lanes);
-  });
-
-  std::vector<float> slopes(sums.size()), intercepts(sums.size());
+  std::vector<Sums> sums;
+  if (!p.sums) {
+    sums = tiling.reduce([&](const Tile& tile, const Lanes& lanes) {
+      tiling.spread_coefficients(p.coefficients, tile, lanes);
+      sweeps.gradient_sums(p, tile.run, lanes);
+    });
+  }
+  std::vector<float> slopes(shape.samples * shape.channels), intercepts(slopes.size());
   tiling.for_each_group([&](int64_t sample, int64_t first, int64_t last) {
     const int64_t row = sample * shape.channels;
     const auto sums_of = [&](int64_t channel) {
+      if (p.sums) return GradientSums<double>{p.sums[2 * row + channel], p.sums[2 * row + shape.channels + channel]};
       return GradientSums<double>{sums[row + channel].first, sums[row + channel].second};
     };
     Correction<double> group;

@@ -54,7 +54,7 @@ struct Forward {
   float eps;
   const void* x;
   const float* moments;  // of x, if they are known already: the statistics pass is skipped
-  void* y;
+  void* y;               // optional on the CPU
   float* coefficients;
 };
 
@@ -66,6 +66,7 @@ struct Backward {
   const float* coefficients;
   const void* grad_y;
   const void* grad_residual;  // optional: x's gradient from elsewhere, added into grad_x
+  const float* sums;          // optional, [N, 2, C]: the sums of math.h. The CPU then skips their pass, and so y
   void* grad_x;               // optional
   void* y;                    // optional: the forward result again, for the weight gradient of the next layer
   Parameters grads;           // each optional, with one row for each sample; Python sums the rows of a shared one

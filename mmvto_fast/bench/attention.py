@@ -17,7 +17,7 @@ from mmvto_fast.bench import trials
 from mmvto_fast.bench.rows import is_ours
 from mmvto_fast.ops.attention import attention_backend, flash_attn, sdpa
 from mmvto_fast.ops.attention.api import Form
-from mmvto_fast.ops.checks import dtype_name
+from mmvto_fast.ops.tensors import dtype_name
 
 HOLD_EVERY_SCORE = ("eager", "torch.compile", "ours, reference")
 _FLOPS_PER_PAIR = {trials.FORWARD: 4, trials.BACKWARD: 10, trials.BOTH: 14}

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mmvto_fast.bench import trials
 from mmvto_fast.bench.rows import is_ours
-from mmvto_fast.ops.checks import dtype_name
-from mmvto_fast.ops.film_group_norm import film_group_norm, film_group_norm_formula
-from mmvto_fast.ops.norm_launch import norm_backend
+from mmvto_fast.ops.norm.api import NORM, film_group_norm
+from mmvto_fast.ops.norm.reference import film_group_norm_formula
+from mmvto_fast.ops.tensors import dtype_name
 
 _APEX = "apex, no FiLM"  # so its rows do less work than the others
 _LEAST_PASSES = {trials.FORWARD: 3, trials.BACKWARD: 5, trials.BOTH: 8}
@@ -67,7 +67,7 @@ class NormCase(trials.Case):
         inputs, truth = _inputs_and_truth(replace(self, film=False) if contender == _APEX else self, device)
         facts: dict[str, Any] = {"least_bytes": inputs[0].nbytes * _LEAST_PASSES[passes]}
         if is_ours(contender):
-            facts["backend"] = trials.named_backend(contender, functools.partial(norm_backend, inputs[0]))
+            facts["backend"] = trials.named_backend(contender, lambda name: NORM.select(name, inputs[0]))
         call = trials.timed_call(self._function(contender), inputs, passes)
         return trials.Trial(call, facts | {"error": trials.checked_error(contender, call(), truth, self.dtype)})
 

@@ -12,8 +12,8 @@ from mmvto_fast.bench.attention_cases import ConcatCase, GarmentCase
 from mmvto_fast.bench.norm import NormCase
 from mmvto_fast.bench.recording import timed_row
 from mmvto_fast.bench.rows import Row, is_ours
-from mmvto_fast.ops.backend import BACKENDS
-from mmvto_fast.ops.checks import FLOAT_DTYPES, dtype_name
+from mmvto_fast.ops import BACKENDS
+from mmvto_fast.ops.tensors import FLOAT_DTYPES, dtype_name
 
 
 class _Op(NamedTuple):

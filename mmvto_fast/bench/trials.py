@@ -13,7 +13,7 @@ from torch import Tensor
 from mmvto_fast.bench.rows import is_ours
 from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
 from mmvto_fast.measure.environment import free_bytes
-from mmvto_fast.ops.backend import BACKENDS, Family
+from mmvto_fast.ops import BACKENDS
 
 FORWARD, BACKWARD, BOTH = PASSES = ("forward", "backward", "forward+backward")
 COMPILED = ("torch.compile", "flex")  # the peers that compile for seconds at each shape
@@ -42,7 +42,7 @@ class Case(abc.ABC):
     """One op at one shape, dtype and layout. `str(case)` names it in the rows."""
 
     op: ClassVar[str]
-    family: ClassVar[Family]
+    family: ClassVar[str]
 
     def contenders(self, device: torch.device) -> list[str]:
         """Our `auto` backend as "ours", each named one as "ours, NAME", and then the others."""

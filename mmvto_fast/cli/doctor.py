@@ -15,6 +15,7 @@ from mmvto_fast.doctor.workloads import Workload, model_workloads
 from mmvto_fast.measure.environment import default_device, environment
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops import auto_table
+from mmvto_fast.ops.dispatch import overriding
 
 
 def doctor(
@@ -46,11 +47,11 @@ def doctor(
         out.parent.mkdir(parents=True, exist_ok=True)
         rules = tuning.tune(workloads, device, timed_trial, with_tiles=tiles)
         auto_table.write_rules(out, [{"note": "; ".join(map(" ".join, environment(device).items()))}, *rules])
-        auto_table.use_overrides(rules)
     else:
         results += report.check_backends(config, device)
 
-    found = report.findings(device, workloads, results)
+    with overriding(*rules if tune else ()):
+        found = report.findings(device, workloads, results)
     if tune:
         found["environment"]["auto table"] = str(out)
         typer.echo(f"To use the table: export {auto_table.OVERRIDE_VARIABLE}={out.resolve()}", err=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mmvto_fast.model.conditions import MISSING_POINT, NUM_KEYPOINTS, Conditions
-from mmvto_fast.model.udit import Features, UDiT
+from mmvto_fast.model.conditions import MISSING_POINT, NUM_KEYPOINTS, Conditions, Features
+from mmvto_fast.model.udit import UDiT
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # from z_t and t to an fp32 v
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.diffusion.schedule import signal_and_noise, stratified_times
-from mmvto_fast.model.conditions import Conditions
-from mmvto_fast.model.udit import Features
-from mmvto_fast.ops.checks import check_tensor
+from mmvto_fast.model.conditions import Conditions, Features
+from mmvto_fast.ops.tensors import check_tensor
 
 LossSpace = Literal["epsilon", "v"]
 

@@ -18,8 +18,9 @@ from mmvto_fast.doctor.workloads import Workload, model_workloads
 from mmvto_fast.measure.environment import environment
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops.attention.flash_attn import PACKAGES
-from mmvto_fast.ops.auto_table import OVERRIDE_VARIABLE, architecture_name
-from mmvto_fast.ops.checks import FLOAT_DTYPES, dtype_name
+from mmvto_fast.ops.auto_table import OVERRIDE_VARIABLE
+from mmvto_fast.ops.dispatch import architecture_name
+from mmvto_fast.ops.tensors import FLOAT_DTYPES, dtype_name
 
 Findings = dict[str, Any]
 

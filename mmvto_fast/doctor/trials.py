@@ -11,9 +11,9 @@ from mmvto_fast.doctor.isolation import ChildFailedError, call_isolated
 from mmvto_fast.doctor.workloads import Workload
 from mmvto_fast.measure.accuracy import Accuracy, measure_accuracy
 from mmvto_fast.measure.timing import median_seconds, seconds_per_call
-from mmvto_fast.ops import auto_table
+from mmvto_fast.ops import BACKENDS, auto_table
 from mmvto_fast.ops.attention.sdpa import GPU_KERNELS
-from mmvto_fast.ops.backend import BACKENDS
+from mmvto_fast.ops.dispatch import overriding
 
 _TIMEOUT_SECONDS = 300.0
 _SLOW_SECONDS = 0.5  # one call this long is measurement enough
@@ -65,9 +65,8 @@ def run_trial(contender: Contender, workloads: Sequence[Workload], device: torch
 
 
 def _trial(contender: Contender, workloads: Sequence[Workload], device: torch.device, timed: bool) -> list[Result]:
-    if contender.settings:
-        auto_table.use_overrides([contender.settings])
-    return [_result(contender, workload, device, timed) for workload in workloads]
+    with overriding(contender.settings or {}):
+        return [_result(contender, workload, device, timed) for workload in workloads]
 
 
 def _result(contender: Contender, workload: Workload, device: torch.device, timed: bool) -> Result:

@@ -9,8 +9,9 @@ import torch
 
 from mmvto_fast.doctor.trials import Contender, Result, contenders
 from mmvto_fast.doctor.workloads import Workload
-from mmvto_fast.kernels.attention_tiles import KERNELS, Tiles, candidates, padded
-from mmvto_fast.ops.auto_table import Rule, architecture_name, size_class
+from mmvto_fast.kernels.attention.tiles import KERNELS, Tiles, candidates, padded
+from mmvto_fast.ops.auto_table import Rule
+from mmvto_fast.ops.dispatch import architecture_name, size_class
 
 Trial = Callable[[Contender, Sequence[Workload]], list[Result]]
 

@@ -10,8 +10,8 @@ from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops import attention
 from mmvto_fast.ops.attention.api import Form
 from mmvto_fast.ops.attention.reference import reference_attention
-from mmvto_fast.ops.film_group_norm import film_group_norm, film_group_norm_formula
-from mmvto_fast.ops.norm_launch import norm_backend
+from mmvto_fast.ops.norm.api import NORM, film_group_norm
+from mmvto_fast.ops.norm.reference import film_group_norm_formula
 
 _COND_TOKENS = 6
 _TWO_GARMENTS = ((0, 1, -1),)
@@ -37,7 +37,7 @@ class Workload:
     def backend(self, device: torch.device, requested: str) -> str:
         """The backend that would run. Raises a ValueError if a named one cannot."""
         if self.family == "norm":
-            return norm_backend(self.like(device), requested)
+            return NORM.select(requested, self.like(device))
         return attention.attention_backend(self.like(device), requested, form=cast(Form, self.form))
 
     def for_oracle(self) -> "Workload":

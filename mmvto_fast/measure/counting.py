@@ -23,12 +23,11 @@ from mmvto_fast.measure.synthetic import random_batch
 from mmvto_fast.model.conditions import Conditions
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.udit import UDiT
-from mmvto_fast.ops import layers
+from mmvto_fast.ops import costs
+from mmvto_fast.ops.conv import library as convs
 
 # Products of query and key length that each makes; a flash backward pass computes the scores again.
 _ATTENTION_PRODUCTS = {
-    "attention_forward": 2,
-    "attention_backward": 5,
     "_scaled_dot_product_flash_attention_for_cpu": 2,
     "_scaled_dot_product_flash_attention_for_cpu_backward": 5,
 }
@@ -105,15 +104,15 @@ def _gpu_rules() -> Iterator[None]:
         with torch.autocast("cpu", enabled=False):
             return op(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
 
-    library, devices = torch.library.Library("aten", "IMPL"), layers.WIDE_PRODUCT_DEVICES
+    library, devices = torch.library.Library("aten", "IMPL"), convs.WIDE_MATMUL_DEVICES
     for name in ("group_norm", "layer_norm", "rms_norm"):
         if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"):
             library.impl(name, functools.partial(in_fp32, getattr(torch.ops.aten, name)), "AutocastCPU")
-    layers.WIDE_PRODUCT_DEVICES = ("cpu",)
+    convs.WIDE_MATMUL_DEVICES = ("cpu",)
     try:
         yield
     finally:
-        layers.WIDE_PRODUCT_DEVICES = devices
+        convs.WIDE_MATMUL_DEVICES = devices
         library._destroy()
 
 
@@ -139,6 +138,8 @@ class _Counter(TorchDispatchMode):
         elif op.overloadpacket in flop_registry:
             operands = args[:2] if name == "mm" else args
             self.flops += flop_registry[op.overloadpacket](*operands, out_val=result)
+        elif op.overloadpacket in costs.TRAFFIC:
+            self.traffic[name] += costs.TRAFFIC[op.overloadpacket](*args, out_val=result)
         elif not op.is_view and name not in _MOVE_NOTHING:
             self.traffic[name] += sum(map(_distinct_bytes, _passes(name, args, inputs) + outputs))
         return result
@@ -155,10 +156,6 @@ class _Counter(TorchDispatchMode):
 
 def _passes(name: str, args: Any, inputs: list[Tensor]) -> list[Tensor]:
     """The tensors that an op reads, once for each pass over them. PyTorch's own ops are granted a single pass."""
-    if name == "norm_forward" and args[6] is None:  # no moments: x is read for them first
-        return [*inputs, args[0]]
-    if name == "norm_backward" and args[-1][1]:  # x's gradient takes a second pass over x and dy
-        return [*inputs, args[0], args[7]]
     if name in ("copy_", "zero_", "fill_", "normal_") or name.startswith("new_") or name.endswith("_like"):
         return inputs[1:]
     return inputs
@@ -170,8 +167,5 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 def _attention_multiplies(name: str, args: Any) -> int:
     """In one product of queries and keys. Each of the model's packed garments belongs to one sample."""
-    if name.startswith("attention"):
-        q, k = args[3:5] if name.endswith("backward") else args[:2]
-        return q.shape[1] * k.numel()
     q, k = args[1:3] if name.endswith("backward") else args[:2]
     return q.shape[2] * k.numel()

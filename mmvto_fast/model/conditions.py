@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.checks import check_tensor
+from mmvto_fast.model.config import UDiTConfig
+from mmvto_fast.ops.tensors import can_read_values, check_tensor
 
 GARMENT_KINDS = ("upper", "lower", "full")
 NUM_KEYPOINTS = 18
@@ -74,9 +76,50 @@ class Conditions(NamedTuple):
         check_tensor("conditions.present", self.present, (batch, kinds), [torch.bool])
         check_tensor("conditions.layout", self.layout, (batch, len(LAYOUT_ANSWER_COUNTS)), [torch.int64], device)
         # On a GPU, reading the answers would cost a sync; a wrong one there is merely a code that training never saw.
-        if type(self.layout) is Tensor and self.layout.is_cpu and not torch.compiler.is_compiling():
+        if can_read_values(self.layout):
             for answers in self.layout.tolist():
                 if not all(0 <= answer < count for answer, count in zip(answers, LAYOUT_ANSWER_COUNTS, strict=True)):
                     raise ValueError(
                         f"conditions.layout must hold answers from 0 to under {LAYOUT_ANSWER_COUNTS}, got {answers}"
                     )
+
+
+class Features(NamedTuple):
+    """Encoded conditions. They are free of t, so a sampler computes them once."""
+
+    person: Tensor  # [B, L, F]
+    garments: Tensor  # [P, L, F]
+    slots: Tensor  # [B, 3] int64 on the CPU: an index into `garments`, or -1 for an absent garment
+    layout: Tensor  # [B, 5]
+    resolution: tuple[int, int]
+
+
+class Prepared(NamedTuple):
+    """Features as the DiT reads them."""
+
+    features: Features
+    projected: Sequence[tuple[Tensor, ...] | None] = ()  # each block's K and V of the garments, if computed ahead
+
+
+def check_times(t: Tensor, batch: int, device: torch.device) -> None:
+    check_tensor("t", t, (batch,), [torch.float32], device)
+    if can_read_values(t) and (outside := [time for time in t.tolist() if not 0 <= time <= 1]):
+        raise ValueError(f"t must lie in [0, 1], from clean to pure noise, got {outside[0]}")
+
+
+def check_inputs(
+    config: UDiTConfig, device: torch.device, z_t: Tensor, t: Tensor, conditions: Conditions | Features
+) -> None:
+    check_tensor("z_t", z_t, ("B", 3, "H", "W"), device=device)
+    batch, _, height, width = z_t.shape
+    config.check_resolution(height, width, "z_t")
+    check_times(t, batch, device)
+    if isinstance(conditions, Conditions):
+        check_tensor("conditions.agnostic", conditions.agnostic, z_t.shape)
+    elif not isinstance(conditions, Features):
+        raise TypeError(f"conditions must be Conditions or what encode() returned, got {type(conditions).__name__}")
+    elif (len(conditions.person), *conditions.resolution) != (batch, height, width):
+        raise ValueError(
+            f"the features must be encoded for z_t's batch of {batch} at {height}×{width}, "
+            f"got {len(conditions.person)} at {conditions.resolution[0]}×{conditions.resolution[1]}"
+        )

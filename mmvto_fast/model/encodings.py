@@ -1,15 +1,10 @@
 """Fixed encodings of times, answers, positions and poses."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from mmvto_fast.ops.steps import RebuiltAlone, Tensors
 
 HEAT_MAP_SIGMA = 1 / 64  # of the image's height, so that a pose looks the same at every resolution
 _HEAT_MAP_FLOOR = 1e-6  # the tails are cut to 0, because subnormal numbers make a CPU crawl
@@ -46,8 +41,10 @@ def _heat_map_factors(pose: Tensor, height: int, width: int) -> tuple[Tensor, Te
     return (rows * ((x >= 0) & (y >= 0)))[:, :, None], columns[:, None]
 
 
-def with_heat_maps(image: Tensor, pose: Tensor, dtype: torch.dtype) -> Tensor:
-    """Channels-last [B, 3 + 18, H, W]."""
+def with_heat_maps(image: Tensor, pose: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Channels-last [B, 3 + 18, H, W], or the image alone if there is no pose."""
+    if pose is None:
+        return image.to(dtype, memory_format=torch.channels_last, copy=True)
     rows, columns = _heat_map_factors(pose, *image.shape[2:])
     # The image's channels are drawn as zeros with the rest and then filled, which saves a concatenation.
     rows, columns = (F.pad(factor, (image.shape[1], 0)).to(dtype) for factor in (rows, columns))
@@ -59,21 +56,3 @@ def with_heat_maps(image: Tensor, pose: Tensor, dtype: torch.dtype) -> Tensor:
 def with_heat_maps_formula(image: Tensor, pose: Tensor) -> Tensor:
     rows, columns = _heat_map_factors(pose, *image.shape[2:])
     return torch.cat([image, (rows * columns).permute(0, 3, 1, 2).to(image.dtype)], 1)
-
-
-@dataclass(frozen=True)
-class StemInput(RebuiltAlone):
-    """An encoder's channels-last input. Inputs: the image, and the pose or None."""
-
-    dtype: torch.dtype
-
-    def forward(self, inputs: Tensors) -> tuple[Tensor, None, Tensors]:
-        image, pose = inputs
-        if pose is None:
-            return image.to(self.dtype, memory_format=torch.channels_last, copy=True), None, inputs
-        return with_heat_maps(image, pose, self.dtype), None, inputs
-
-    def backward(
-        self, saved: Tensors, grad: Any, grad_stream: Tensor | None, needs: Sequence[bool], rebuild: bool
-    ) -> tuple[Any, Tensors]:
-        return self.forward(saved)[0] if rebuild else None, [grad[:, : saved[0].shape[1]] if needs[0] else None, None]

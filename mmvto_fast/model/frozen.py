@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mmvto_fast.model.udit import UDiT
-from mmvto_fast.nn.feeding import is_plain
+from mmvto_fast.nn.execution import is_plain
 
 # Layers on one vector a sample, which the fused path runs in their weights' precision.
 _KEPT_PRECISE = {"film", "modulation", "token_kv", "time_embedding", "layout_embeddings"}

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from mmvto_fast.nn.execution import Execution, Switchable
+from mmvto_fast.nn.fused import heads_of, linear
 from mmvto_fast.ops.attention import garment_cross_attention, kv_concat_attention, packed_garment_attention
-from mmvto_fast.ops.attention.spans import Absent, counts_as_zeros, slots_of
-from mmvto_fast.ops.checks import check_tensor
+from mmvto_fast.ops.attention.spans import Absent, counts_as_zeros, pack_present, zero_where_absent
+from mmvto_fast.ops.tensors import check_tensor
 
 
 class _Attention(Switchable):
@@ -17,9 +18,12 @@ class _Attention(Switchable):
         self.width, self.heads = width, heads
         self.execution = Execution(backend)
 
-    def _parts(self, projection: Tensor) -> tuple[Tensor, ...]:
-        """[..., parts · width] as that many [..., H, D] views."""
-        return projection.unflatten(-1, (projection.shape[-1] // self.width, self.heads, -1)).unbind(-3)
+    def _heads(self, layer: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
+        """Each part of the layer's result, as a [..., H, D] view."""
+        return heads_of(linear(layer, x, self.execution), self.heads, self.width).unbind(-3)
+
+    def _project_out(self, attended: Tensor) -> Tensor:
+        return linear(self.out, attended.flatten(2), self.execution)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, backend={self.execution.backend!r}"
@@ -53,18 +57,17 @@ class GarmentCrossAttention(_Attention):
         """x is [B, L, width], `garments` [B, G, Lk, garment_width], and `present` [B, G] bool, best on the CPU."""
         check_tensor("x", x, ("B", "L", self.width))
         check_tensor("garments", garments, (x.shape[0], "G", "Lk", self.garment_width), device=x.device)
-        (q,), backend = self._parts(self.q(x)), self.execution.backend_for("attention")
+        (q,), backend = self._heads(self.q, x), self.execution.backend_for("attention")
         if present is not None:
             check_tensor("present", present, garments.shape[:2], (torch.bool,))
-            # Packing reads the table, which would sync with a card, or tie a compiled graph to the outfits.
+            # Packing reads `present`, which would sync with a GPU, or tie a compiled graph to the outfits.
             if present.is_cpu and not torch.compiler.is_compiling():
-                worn = present.flatten().nonzero()[:, 0].to(x.device, non_blocking=True)
-                k, v = self._parts(self.kv(garments.flatten(0, 1).index_select(0, worn)))
-                attended = packed_garment_attention(q, k, v, slots_of(present), absent=self.absent, backend=backend)
-                return self.out(attended.flatten(2))
+                slots, worn = pack_present(present, garments)
+                k, v = self._heads(self.kv, worn)
+                return self._project_out(packed_garment_attention(q, k, v, slots, absent=self.absent, backend=backend))
             garments = zero_where_absent(garments, present)
-        k, v = self._parts(self.kv(garments))
-        return self.out(garment_cross_attention(q, k, v, present, absent=self.absent, backend=backend).flatten(2))
+        k, v = self._heads(self.kv, garments)
+        return self._project_out(garment_cross_attention(q, k, v, present, absent=self.absent, backend=backend))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, absent={self.absent!r}"
@@ -84,10 +87,5 @@ class KVConcatAttention(_Attention):
         """x is [B, L, width] and `conditions` is [B, M, condition_width]; M may be 0."""
         check_tensor("x", x, ("B", "L", self.width))
         check_tensor("conditions", conditions, (x.shape[0], "M", self.condition_width), device=x.device)
-        operands = *self._parts(self.qkv(x)), *self._parts(self.condition_kv(conditions))
-        return self.out(kv_concat_attention(*operands, backend=self.execution.backend_for("attention")).flatten(2))
-
-
-def zero_where_absent(garments: Tensor, present: Tensor) -> Tensor:
-    """For [B, G, Lk, F] features. Selected rather than multiplied, because an absent garment may hold NaN."""
-    return torch.where(present.to(garments.device, non_blocking=True)[:, :, None, None], garments, 0)
+        operands = *self._heads(self.qkv, x), *self._heads(self.condition_kv, conditions)
+        return self._project_out(kv_concat_attention(*operands, backend=self.execution.backend_for("attention")))

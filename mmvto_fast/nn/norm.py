@@ -1,4 +1,4 @@
-"""`film_group_norm` as a module."""
+"""`film_group_norm` and `norm_conv` as modules."""
 
 from typing import Literal
 
@@ -6,13 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from mmvto_fast.nn.execution import Execution, Switchable
-from mmvto_fast.ops.film_group_norm import check_activation, film_group_norm, film_group_norm_formula
+from mmvto_fast.nn.fused import conv_for, norm_for
+from mmvto_fast.ops.conv.api import norm_conv
+from mmvto_fast.ops.norm.api import check_activation, film_group_norm
+from mmvto_fast.ops.norm.reference import film_group_norm_formula, film_silu_formula
 
 
 class FiLMGroupNorm(nn.GroupNorm, Switchable):
     """`activation(GroupNorm(x + pre_bias) * (1 + scale) + shift)`, with the state dict of an `nn.GroupNorm`.
 
-    With `activation=None` and x alone it computes what `nn.GroupNorm` does. The result has x's dtype and layout.
+    With `activation=None` and x alone it computes what `nn.GroupNorm` does. The result has x's dtype and format.
     """
 
     activation: Literal["silu"] | None
@@ -46,3 +49,43 @@ class FiLMGroupNorm(nn.GroupNorm, Switchable):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}, backend={self.execution.backend!r}"
+
+
+class NormConv(Switchable):
+    """`conv(silu(norm(x) * (1 + scale) + shift)) + residual`, with an `nn.GroupNorm` and an `nn.Conv2d` of that name.
+
+    Of the maps, it keeps only x for the backward pass. A part that is hooked, patched or wrapped is called as it is.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int = 3,
+        *,
+        eps: float = 1e-5,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        if kernel_size not in (1, 3):
+            raise ValueError(f"kernel_size must be 1 or 3, got {kernel_size!r}")
+        self.norm = nn.GroupNorm(num_groups, in_channels, eps, device=device, dtype=dtype)
+        padding = kernel_size // 2
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, 1, padding, bias=bias, device=device, dtype=dtype)
+        self.execution = Execution(backend)
+
+    def forward(
+        self, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, *, residual: Tensor | None = None
+    ) -> Tensor:
+        """x is [N, C, H, W], best channels-last. `scale` and `shift` are as `FiLMGroupNorm` takes them."""
+        norm, conv, execution = self.norm, self.conv, self.execution
+        settings = conv_for(conv, x, execution)
+        if settings is not None and settings.form in ("3x3", "1x1") and norm_for(norm, x, execution) is not None:
+            operands = x, norm.num_groups, conv.weight, conv.bias, norm.weight, norm.bias, scale, shift
+            return norm_conv(*operands, residual=residual, eps=norm.eps, backend=execution.backend_for("conv"))
+        y = conv(film_silu_formula(norm(x), scale, shift))
+        return y if residual is None else y + residual

@@ -1,1 +1,12 @@
-"""The fused ops: argument checks, plain formulas, autograd and the choice of backend."""
+"""The fused ops, in four families. Each has its checks and autograd Functions, a plain formula, and its backends."""
+
+from typing import Any
+
+from mmvto_fast.ops.attention.api import ATTENTION
+from mmvto_fast.ops.conv.passes import CONV
+from mmvto_fast.ops.dispatch import Family
+from mmvto_fast.ops.norm.api import NORM
+from mmvto_fast.ops.tokens.api import TOKENS
+
+_FAMILIES: tuple[Family[Any], ...] = (NORM, CONV, TOKENS, ATTENTION)
+BACKENDS = {family.name: family.names for family in _FAMILIES}

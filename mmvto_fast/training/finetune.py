@@ -21,9 +21,9 @@ from mmvto_fast.data.sources.subjects import Person, open_person
 from mmvto_fast.diffusion.loss import LossSpace, diffusion_loss
 from mmvto_fast.diffusion.sampling import Sampling
 from mmvto_fast.formats import check_count
-from mmvto_fast.model.conditions import GARMENT_KINDS
+from mmvto_fast.model.conditions import GARMENT_KINDS, Features
 from mmvto_fast.model.frozen import is_quantised
-from mmvto_fast.model.udit import Features, UDiT
+from mmvto_fast.model.udit import UDiT
 from mmvto_fast.training import draws
 from mmvto_fast.training.optimizer import make_optimizer, set_learning_rate
 from mmvto_fast.training.recipe import check_setting, default_micro_batch

@@ -15,8 +15,7 @@ from mmvto_fast.diffusion.loss import diffusion_loss
 from mmvto_fast.measure.synthetic import random_batch
 from mmvto_fast.model.precision import autocast
 from mmvto_fast.model.udit import UDiT
-from mmvto_fast.nn.dit_block import DiTBlock
-from mmvto_fast.nn.res_block import ResBlock
+from mmvto_fast.nn.blocks import DiTBlock, ResBlock
 from mmvto_fast.training.ranks import Ranks
 
 PARALLEL_MODES = ("ddp", "fsdp")

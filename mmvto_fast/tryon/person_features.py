@@ -16,7 +16,7 @@ from torch import Tensor
 from mmvto_fast.formats import Format, brief, check_count, parse_json, reading
 from mmvto_fast.model.conditions import GARMENT_KINDS, NUM_KEYPOINTS, Conditions
 from mmvto_fast.model.config import MAX_SIDE
-from mmvto_fast.ops.checks import check_tensor
+from mmvto_fast.ops.tensors import check_tensor
 from mmvto_fast.publishing import claimed_file
 
 FORMAT = Format()

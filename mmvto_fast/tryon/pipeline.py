@@ -24,8 +24,8 @@ from mmvto_fast.model.frozen import fingerprint, frozen_copy
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.model.trained_on import TrainedOn
 from mmvto_fast.model.udit import UDiT
-from mmvto_fast.nn.feeding import is_plain
-from mmvto_fast.ops.checks import check_tensor
+from mmvto_fast.nn.execution import is_plain
+from mmvto_fast.ops.tensors import check_tensor
 from mmvto_fast.tryon.learned import check_kinds, check_layout
 from mmvto_fast.tryon.person_features import PersonFeatures
 

@@ -12,7 +12,7 @@ from mmvto_fast.bench import attention, recording, trials
 from mmvto_fast.bench.attention_cases import ConcatCase, GarmentCase
 from mmvto_fast.bench.norm import NormCase, _inputs_and_truth
 from mmvto_fast.ops import attention as attention_ops
-from mmvto_fast.ops.checks import FLOAT_DTYPES
+from mmvto_fast.ops.tensors import FLOAT_DTYPES
 
 CPU = torch.device("cpu")
 dtypes, passes, sizes = st.sampled_from(FLOAT_DTYPES), st.sampled_from(trials.PASSES), st.integers

@@ -37,9 +37,10 @@ class Emulated:
             def get_device(self):
                 return emulated.device
 
-            def new_empty(self, size, dtype):
+            def new_empty(self, size, dtype=None):
+                dtype = dtype or self.dtype
                 fill = torch.nan if dtype.is_floating_point else 255  # NaN too, when read as floats
-                return self.new_full((size,), fill, dtype=dtype)
+                return self.new_full(size if isinstance(size, tuple) else (size,), fill, dtype=dtype)
 
         self._places = {"cpu": OnHost, "card": OnCard}
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream_of, raising=False)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_map_only
 
-from mmvto_fast.ops.attention import cuda_backend
+from mmvto_fast.ops.attention import cuda
 from tests.cuda.emulated import Emulated
 from tests.cuda.emulator.build import CSRC, EMULATOR
 
@@ -31,15 +31,16 @@ class EmulatedAttention(Emulated):
             return self.placed(tensor, "card" if tensor.is_floating_point() else self.table_place)
 
         def on_card(launcher, *arguments):
-            launcher(*tree_map_only(torch.Tensor, place, arguments))
+            results = launcher(*tree_map_only(torch.Tensor, place, arguments))
+            return tree_map_only(torch.Tensor, lambda x: x.as_subclass(torch.Tensor), results)
 
         module = self.served(FUNCTIONS + CONSTANTS)
         module |= {name: module[name]() for name in CONSTANTS}
-        monkeypatch.setattr(cuda_backend, "_C", SimpleNamespace(**module))
-        monkeypatch.setattr(cuda_backend, "norm_native", SimpleNamespace(refusal=lambda backend, device: None))
+        monkeypatch.setattr(cuda, "C", SimpleNamespace(**module))
+        monkeypatch.setattr(cuda, "cuda_refusal", lambda q: None)
         for name in ("forward", "backward"):
-            monkeypatch.setattr(cuda_backend, name, partial(on_card, getattr(cuda_backend, name)))
+            monkeypatch.setattr(cuda, name, partial(on_card, getattr(cuda, name)))
 
     @staticmethod
     def is_in_place():
-        return isinstance(cuda_backend._C, SimpleNamespace)
+        return isinstance(cuda.C, SimpleNamespace)

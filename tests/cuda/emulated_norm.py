@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_map_only
 
-from mmvto_fast.ops import norm_native
+from mmvto_fast.ops.norm import native
+from mmvto_fast.ops.norm.api import NORM
 from tests.cuda.emulated import Emulated
 from tests.cuda.emulator.build import CSRC, EMULATOR
 
@@ -31,11 +32,10 @@ class EmulatedNorm(Emulated):
         def on_card(launcher, *arguments):
             launcher(*tree_map_only(torch.Tensor, self.placed, arguments))
 
-        module = SimpleNamespace(**self.served(FUNCTIONS), norm_add_cpu=norm_native._C.norm_add_cpu)
-        monkeypatch.setattr(norm_native, "_C", module)
-        monkeypatch.setattr(norm_native, "_workspace_bytes", norm_native._workspace_bytes.__wrapped__)
-        for name in ("forward", "backward"):
-            monkeypatch.setattr(norm_native, name, partial(on_card, getattr(norm_native, name)))
+        monkeypatch.setattr(native, "C", SimpleNamespace(**self.served(FUNCTIONS)))
+        monkeypatch.setattr(native, "_workspace_bytes", native._workspace_bytes.__wrapped__)
+        launchers = {name: partial(on_card, getattr(native.CUDA, name)) for name in ("forward", "backward")}
+        monkeypatch.setitem(NORM.backends, BACKEND, SimpleNamespace(refusal=native.CPU.refusal, add=None, **launchers))
 
     @property
     def widths(self):

@@ -5,7 +5,7 @@ import torch
 
 from mmvto_fast.measure.accuracy import relative_error
 from mmvto_fast.measure.synthetic import randomize
-from mmvto_fast.nn.dit_block import Context, DiTBlock
+from mmvto_fast.nn.blocks import Context, DiTBlock
 from tests.support.devices import HAS_GPU
 
 pytestmark = [pytest.mark.xdist_group("cuda_emulator"), pytest.mark.skipif(HAS_GPU, reason="runs on the emulator")]

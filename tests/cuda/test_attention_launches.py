@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmvto_fast import _C
-from mmvto_fast.ops.attention import attention_backend, cuda_backend, garment_cross_attention, joined_attention
+from mmvto_fast.ops.attention import attention_backend, cuda, garment_cross_attention, joined_attention
 from tests.cuda.emulated import stream_of
 from tests.ops.attention_cases import (
     FORMS,
@@ -118,6 +118,6 @@ def test_the_built_module_takes_the_arguments_as_far_as_the_missing_driver(monke
     q, lse = named["q"], torch.zeros(3, 2, 20)
     no_driver = pytest.raises(RuntimeError, match="CUDA failed while reading the current device")
     with no_driver:
-        cuda_backend.forward(inputs, True, 0.1, q, lse)
+        cuda.forward(inputs, True, 0.1)
     with no_driver:
-        cuda_backend.backward(inputs, 0.1, q, q, lse, list(named.values()))
+        cuda.backward(inputs, 0.1, q, q, lse)

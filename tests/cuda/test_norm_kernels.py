@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmvto_fast import film_group_norm
-from mmvto_fast.ops.film_group_norm import film_group_norm_formula
-from mmvto_fast.ops.norm_launch import norm_backward, norm_forward
+from mmvto_fast.ops.norm.api import Norm, norm_forward, norm_gradients
+from mmvto_fast.ops.norm.reference import film_group_norm_formula
 from tests.cuda.emulated_norm import BACKEND, THREE_LAUNCHES
 from tests.ops.norm_cases import LAYOUTS, PARAMETERS, assert_norm_right, norm_inputs
 from tests.support.accuracy import assert_right
@@ -59,17 +59,18 @@ def test_given_moments_residual_gradient_and_rebuilt_result(emulated_twice, path
         @staticmethod
         def forward(ctx, x, *parameters):
             moments = torch.stack(torch.var_mean(x.double(), 2, correction=0)[::-1]).float()
-            y, coefficients = norm_forward(x, *parameters, moments, groups, 1e-5, True, BACKEND)
+            y, coefficients = norm_forward(x, *parameters, moments, groups, 1e-5, BACKEND, True, True)
             assert "reduce" not in emulated_twice.kernels
             ctx.save_for_backward(x, *parameters, coefficients, y)
             return y, x.clone()
 
         @staticmethod
         def backward(ctx, grad_y, grad_residual):
-            *saved, y = ctx.saved_tensors
-            rebuilt, *grads = norm_backward(saved, grad_y, grad_residual, (groups, True, BACKEND), [True] * 6, True)
+            x, *parameters, coefficients, y = ctx.saved_tensors
+            operands = Norm(groups, 1e-5, BACKEND), x, parameters, coefficients, grad_y, True, [True] * 5
+            grad_x, grads, rebuilt = norm_gradients(*operands, grad_residual=grad_residual, rebuild=True)
             assert torch.equal(rebuilt, y)
-            return tuple(grads)
+            return grad_x, *grads
 
     assert_right(
         lambda **inputs: WithResidual.apply(*inputs.values()),
@@ -101,9 +102,9 @@ def test_one_map_at_an_odd_address_narrows_its_pass(emulated, odd):
     maps = {name: torch.randn(1, 8, 32).half() for name in ("x", "grad_y", "grad_residual")}
 
     def both_passes(x, grad_y, grad_residual):
-        y, coefficients = norm_forward(x, *[None] * 6, 2, 1e-5, True, BACKEND)
-        saved = x, *[None] * 5, coefficients
-        return y, norm_backward(saved, grad_y, grad_residual, (2, True, BACKEND), [True] + [False] * 5, False)[1]
+        y, coefficients = norm_forward(x, *[None] * 6, 2, 1e-5, BACKEND, True, True)
+        operands = Norm(2, 1e-5, BACKEND), x, [None] * 5, coefficients, grad_y, True, [False] * 5
+        return y, norm_gradients(*operands, grad_residual=grad_residual)[0]
 
     want = both_passes(**maps)
     emulated.launches.clear()

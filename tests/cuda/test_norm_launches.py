@@ -1,12 +1,14 @@
 """What the CUDA norm launches, where, and how it fails."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from mmvto_fast import _C, film_group_norm
 from mmvto_fast.measure.accuracy import relative_error
-from mmvto_fast.ops import norm_native
-from mmvto_fast.ops.film_group_norm import film_group_norm_formula
+from mmvto_fast.ops.norm import native
+from mmvto_fast.ops.norm.reference import film_group_norm_formula
 from tests.cuda.emulated import stream_of
 from tests.cuda.emulated_norm import BACKEND, THREE_LAUNCHES
 from tests.ops.norm_cases import LAYOUTS
@@ -81,8 +83,8 @@ def test_a_refused_launch_raises_and_restores_the_device(emulated):
 
 def test_a_build_without_nvcc_refuses_with_the_reason(monkeypatch):
     monkeypatch.setattr(_C, "CUDA_ARCHITECTURES", [])
-    assert "nvcc" in norm_native.refusal("cuda", torch.device("cuda"))
-    assert norm_native.refusal("cpu", torch.device("cpu")) is None
+    assert "nvcc" in native.CUDA.refusal(SimpleNamespace(is_cuda=True))
+    assert native.CPU.refusal(torch.zeros(1)) is None
 
 
 @pytest.mark.skipif(HAS_GPU or not _C.CUDA_ARCHITECTURES, reason="needs a build with nvcc, and no GPU")
@@ -94,10 +96,10 @@ def test_the_built_module_takes_the_arguments_as_far_as_the_missing_driver(monke
     parameters = [*table[:4], None]
     no_driver = pytest.raises(RuntimeError, match="CUDA failed while reading the current device")
     with no_driver:
-        norm_native.forward(x, False, 2, parameters, True, 1e-5, None, x, table)
-    monkeypatch.setattr(norm_native, "_workspace_bytes", lambda shape, device: 16)
+        native.CUDA.forward(x, False, 2, parameters, True, 1e-5, None, x, table)
+    monkeypatch.setattr(native, "_workspace_bytes", lambda shape, device: 16)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream_of, raising=False)
     with no_driver:
-        norm_native.forward(x, False, 2, parameters, True, 1e-5, None, x, table)
+        native.CUDA.forward(x, False, 2, parameters, True, 1e-5, None, x, table)
     with no_driver:
-        norm_native.backward(x, False, 2, parameters, True, table, x, None, x, None, parameters)
+        native.CUDA.backward(x, False, 2, parameters, True, table, x, None, None, x, None, parameters)

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from mmvto_fast.nn.dit_block import DiTBlock
+from mmvto_fast.nn.blocks import DiTBlock, ResBlock
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
-from mmvto_fast.nn.res_block import ResBlock
 from tests.model.common import assert_same, mixed_batch, random_model, results
 
 

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad
 
-from mmvto_fast.nn import FiLMGroupNorm, ResBlock, accelerate
+from mmvto_fast import accelerate
+from mmvto_fast.nn import FiLMGroupNorm, ResBlock
 from tests.model.common import assert_same, mixed_batch, random_model
 from tests.model.common import results as udit_results
 from tests.nn.twins import FORMATS, assert_same_kind, assert_twins_agree, ops_run, randn, saved_bytes, twins
@@ -239,7 +240,7 @@ def test_bad_arguments_are_named_and_change_nothing():
 def test_neither_it_nor_the_ops_import_anything_heavy_or_touch_cuda():
     script = """
 import sys, torch, mmvto_fast as mf
-from mmvto_fast.nn import accelerate
+from mmvto_fast import accelerate
 accelerate(torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.SiLU()))(torch.randn(1, 8, 4))
 mf.joined_attention(*torch.randn(3, 1, 4, 2, 8))
 assert not {"diffusers", "triton", "flash_attn", "flash_attn_interface", "torch._dynamo"} & set(sys.modules)

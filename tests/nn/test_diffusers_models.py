@@ -2,14 +2,16 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 from benchmarks.diffusers_models import MODELS, build, inputs_for
+from mmvto_fast import accelerate
 from mmvto_fast.measure.synthetic import randomize
-from mmvto_fast.nn import accelerate
+from mmvto_fast.patching import diffusers_block
 from tests.nn import twins as t
 
 diffusers = pytest.importorskip("diffusers")
@@ -38,7 +40,9 @@ def case(name):
 
 
 def fused_blocks(model, inputs):
-    return t.ops_run(model, *inputs)["add_forward"]
+    with mock.patch.object(diffusers_block, "_norms_for", wraps=diffusers_block._norms_for) as asked:
+        t.output_of(model, *inputs)
+    return sum(diffusers_block._norms_for(*call.args) is not None for call in asked.call_args_list)
 
 
 def resnets(model):
@@ -61,7 +65,7 @@ def test_outputs_and_gradients_are_the_same(name, layout, training):
 def test_every_block_is_fused_and_every_norm_swapped(name):
     plain, fused, inputs = case(name)
     ops = t.ops_run(fused, *inputs)
-    assert ops["add_forward"] == len(resnets(fused)) == len(resnets(plain)) > 0
+    assert fused_blocks(fused, inputs) == len(resnets(fused)) == len(resnets(plain)) > 0
     assert (ops["norm_forward"], ops["native_group_norm"]) == (t.ops_run(plain, *inputs)["native_group_norm"], 0)
     assert list(fused.state_dict()) == list(plain.state_dict())
 

@@ -13,10 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from mmvto_fast.nn import accelerate
-from mmvto_fast.nn.diffusers_block import _in_faster_layout
-from mmvto_fast.ops import auto_table
-from mmvto_fast.ops.layouts import is_channels_last
+from mmvto_fast import accelerate
+from mmvto_fast.ops import dispatch
 from tests.nn import twins as t
 from tests.support.devices import backends
 
@@ -96,10 +94,13 @@ def test_in_bf16_it_is_as_exact_as_pytorch(mode, layout, out_channels, autocast,
 
 @pytest.mark.parametrize(("size", "goes_channels_last"), [((8, 6), False), ((48, 32), True)])
 def test_on_a_cpu_only_a_large_map_has_the_weights_transposed_for_it(size, goes_channels_last):
-    x, weight = torch.zeros(2, 8, *size, dtype=torch.bfloat16), block().conv1.weight
-    assert not is_channels_last(_in_faster_layout(x.float(), weight))
-    assert is_channels_last(_in_faster_layout(x, weight.bfloat16())) == goes_channels_last
-    assert is_channels_last(_in_faster_layout(x, weight.to(memory_format=torch.channels_last)))
+    def runs_channels_last(model, x):
+        return model.norm1.conv_after(model.conv1, x, model.norm1.settings_for(x)).channels_last
+
+    x, model = torch.zeros(2, 8, *size, dtype=torch.bfloat16), accelerate(block(), backend="library")
+    assert not runs_channels_last(model, x.float())
+    assert runs_channels_last(model.bfloat16(), x) == goes_channels_last
+    assert runs_channels_last(model.to(memory_format=torch.channels_last), x)
 
 
 @pytest.mark.parametrize("options", [{}, {"out_channels": 8}, {"up": True}, {"dropout": 0.1}])
@@ -114,7 +115,7 @@ def test_on_a_card_results_and_hooks_keep_their_dtypes_and_layouts(monkeypatch, 
         hook.remove()
         return [(x.dtype, x.stride()) for x in kinds]
 
-    monkeypatch.setattr(auto_table, "architecture_name", lambda device: "sm_90")
+    monkeypatch.setattr(dispatch, "architecture_name", lambda device: "sm_90")
     models = t.twins(block(**options))
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)  # or autocast switches itself off
@@ -177,8 +178,8 @@ def test_a_misshapen_block_raises_before_a_kernel_reads_past_a_tensor():
     fused = t.twins(block())[1]
     with pytest.raises(ValueError, match=r"weight must have shape \[10\]"):
         fused(t.randn(2, 10, 4, 4), t.randn(2, 12))
-    fused.conv2 = nn.Conv2d(16, 4, 3, padding=1, device=t.DEVICE)
-    with pytest.raises(ValueError, match="conv2's result must have shape"):
+    fused.conv2 = nn.Conv2d(16, 4, 3, padding=1, bias=False, device=t.DEVICE)
+    with pytest.raises(ValueError, match="must have shape"):
         fused(*inputs())
 
 

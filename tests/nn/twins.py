@@ -6,9 +6,9 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mmvto_fast import accelerate
 from mmvto_fast.measure.accuracy import judge, relative_error, require_accuracy
 from mmvto_fast.measure.synthetic import randomize
-from mmvto_fast.nn import accelerate
 from tests.support.devices import DEVICE
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}

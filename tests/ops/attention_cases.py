@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mmvto_fast.ops import auto_table
 from mmvto_fast.ops.attention import (
     attention_backend,
     garment_cross_attention,
@@ -16,6 +15,7 @@ from mmvto_fast.ops.attention import (
     packed_garment_attention,
 )
 from mmvto_fast.ops.attention.reference import reference_attention
+from mmvto_fast.ops.dispatch import overriding
 from tests.cuda.emulated_attention import EmulatedAttention
 from tests.support.accuracy import assert_right
 from tests.support.devices import DEVICE, HAS_GPU, backends
@@ -97,15 +97,6 @@ def running_on(backend, q):
             except ValueError as refusal:
                 pytest.skip(str(refusal))
         yield name
-
-
-@contextlib.contextmanager
-def overriding(*rules):
-    auto_table.use_overrides(list(rules))
-    try:
-        yield
-    finally:
-        auto_table.use_overrides([])
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ the signatures of flash-attn 2.8.3, of its `hopper` folder, and of flash-attn-4 
 assumes without checking.
 """
 
-from types import SimpleNamespace
-
 import torch
 from torch.utils._pytree import tree_map_only
+
+from mmvto_fast.ops.torch_internals import sdpa
 
 
 def dense_forward(q, k, v, scale):
@@ -41,10 +41,10 @@ def _significant_strides(x):
 
 
 class Aten:
-    """Takes the place of `torch.ops.aten` for the cuDNN, flash and efficient attention ops."""
+    """Takes the place of `torch_internals.sdpa`."""
 
     def __getattr__(self, name):
-        return SimpleNamespace(default=lambda *args, **kwargs: self._call(name, args, kwargs))
+        return lambda *args, **kwargs: self._call(getattr(sdpa, name).overloadpacket.__name__, args, kwargs)
 
     def _call(self, name, args, kwargs):
         op = getattr(torch.ops.aten, name).default

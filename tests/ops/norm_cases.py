@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from mmvto_fast import film_group_norm
-from mmvto_fast.ops.film_group_norm import film_group_norm_formula
+from mmvto_fast.ops.norm.reference import film_group_norm_formula
 from tests.support.accuracy import assert_right
 from tests.support.devices import backends, device_for
 

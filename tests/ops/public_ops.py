@@ -5,11 +5,12 @@ import functools
 import pytest
 import torch
 
-from mmvto_fast import film_group_norm
+from mmvto_fast import film_group_norm, norm_conv
 from tests.ops.attention_cases import FORMS, op_for, small_case
+from tests.ops.conv_cases import norm_conv_inputs
 from tests.ops.norm_cases import norm_inputs
 
-OPS = ["norm", *FORMS]
+OPS = ["norm", "norm_conv", *FORMS]
 
 
 def every_op(*backends):
@@ -20,6 +21,9 @@ def every_op(*backends):
 
 def small_call(name, backend="auto", dtype=torch.float32):
     """A function of tensors alone, and a list of those. The first has the result's shape."""
+    if name == "norm_conv":
+        *inputs, _ = norm_conv_inputs(backend, 3, 3, 8, 8, 5, 4, dtype).values()
+        return lambda x, *rest: norm_conv(x, 2, *rest, residual=x, backend=backend), inputs
     if name != "norm":
         inputs, table = small_case(name, dtype)
         return functools.partial(op_for(inputs, table, "zeros"), backend=backend), list(inputs.values())

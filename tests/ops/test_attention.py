@@ -13,7 +13,7 @@ from mmvto_fast.ops.attention import (
     kv_concat_attention,
     packed_garment_attention,
 )
-from mmvto_fast.ops.attention.core import attention_forward
+from mmvto_fast.ops.attention.api import attention_forward
 from mmvto_fast.ops.attention.reference import reference_attention
 from tests.ops.attention_cases import (
     ABSENT,

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmvto_fast import _C
-from mmvto_fast.ops.attention import cpu_backend, joined_attention
+from mmvto_fast.ops.attention import cpu, joined_attention
 from tests.ops.attention_cases import assert_attention_right, both_passes, formula_for, present_of, qkv
 from tests.support.devices import DTYPES
 
@@ -58,14 +58,14 @@ class TestEveryInstructionSet:
 
     @pytest.mark.parametrize("thread_count", [1, 3])
     def test_nothing_is_written_beside_the_workspace(self, monkeypatch, dtype, thread_count):
-        plan, margin, buffers = cpu_backend._plan, 2**16, []
+        plan, margin, buffers = cpu._plan, 2**16, []
 
         def plan_with_margins(*arguments, **options):
             *rest, workspace = plan(*arguments, **options)
             buffers.append(torch.full((len(workspace) + 2 * margin,), 7.0))
             return *rest, buffers[-1][margin:-margin]
 
-        monkeypatch.setattr(cpu_backend, "_plan", plan_with_margins)
+        monkeypatch.setattr(cpu, "_plan", plan_with_margins)
         with threads(thread_count):
             both_passes(attend, on_cpu((1, 645), (1, 590), 1, 40, dtype))
         assert len(buffers) == 2

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mmvto_fast.ops import auto_table
-from mmvto_fast.ops.attention import attention_backend, core, flash_attn, packed_garment_attention, sdpa
-from mmvto_fast.ops.attention.plan import plan_for
+from mmvto_fast.ops import dispatch
+from mmvto_fast.ops.attention import api, attention_backend, flash_attn, packed_garment_attention, sdpa
+from mmvto_fast.ops.attention.runs import plan_for
 from tests.ops import attention_stand_ins as stand_ins
 from tests.ops.attention_cases import (
     FORMS,
@@ -44,8 +44,8 @@ def test_a_plan_gives_every_sample_exactly_its_garments(rows):
 @pytest.fixture
 def dense_calls(monkeypatch):
     """The (q, k, v) of each forward and each backward call that the `sdpa` backend makes."""
-    calls = []
-    monkeypatch.setitem(core._LIBRARIES, "sdpa", lambda *inputs: calls.append(inputs) or sdpa.choose_kernel(*inputs))
+    calls, choose = [], sdpa.choose_kernel
+    monkeypatch.setattr(sdpa, "choose_kernel", lambda *inputs: calls.append(inputs) or choose(*inputs))
     return calls
 
 
@@ -78,7 +78,7 @@ def _gpu_library(request, monkeypatch):
     monkeypatch.setattr(sdpa, "_aten", stand_ins.Aten())
     monkeypatch.setattr(flash_attn, "_module", stand_ins.FLASH_ATTENTION.get)
     kernel = (sdpa.GPU_KERNELS | flash_attn.KERNELS)[request.param]
-    monkeypatch.setitem(core._LIBRARIES, "sdpa", lambda *_: kernel)
+    monkeypatch.setattr(sdpa, "choose_kernel", lambda *_: kernel)
 
 
 @pytest.mark.usefixtures("_gpu_library", "poisoned_outputs")
@@ -107,14 +107,14 @@ def card(monkeypatch):
 
     def insert(arch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(arch, 10))
-        auto_table.architecture_name.cache_clear()
+        dispatch.architecture_name.cache_clear()
         return lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype, device="cuda:0")
 
     monkeypatch.setattr(sdpa, "_cudnn_version", lambda: 91900)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     with FakeTensorMode():
         yield insert
-    auto_table.architecture_name.cache_clear()
+    dispatch.architecture_name.cache_clear()
 
 
 @pytest.mark.parametrize("name", sdpa.GPU_KERNELS)
@@ -175,7 +175,7 @@ def test_auto_moves_on_when_sdpa_refuses(card):
 @pytest.mark.parametrize("table_device", ["cpu", "cuda:0"])
 def test_a_table_on_the_card_is_never_read_by_the_host_in_a_graph(card, monkeypatch, mode, table_device):
     calls = []
-    monkeypatch.setattr(core.SpanAttention, "apply", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(api.SpanAttention, "apply", lambda *arguments: calls.append(arguments))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: mode == "capture")
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: mode == "trace")
     q, slots = card(90)(2, 8, 2, 64), torch.empty(2, 3, dtype=torch.int64, device=table_device)

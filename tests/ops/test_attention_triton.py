@@ -9,8 +9,8 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from mmvto_fast.kernels import attention
-from mmvto_fast.kernels.attention_tiles import KERNELS, Tiles, candidates, tiles_for
+from mmvto_fast.kernels.attention import launch as attention
+from mmvto_fast.kernels.attention.tiles import KERNELS, Tiles, candidates, tiles_for
 from mmvto_fast.kernels.device import architecture
 from tests.ops.attention_cases import assert_attention_right, overriding, qkv, with_cond
 from tests.support.devices import DEVICE, HAS_GPU
@@ -86,7 +86,7 @@ def test_odd_shapes_compile():
     script = """
 import torch
 from benchmarks.static.attention_kernels import launch_rows
-from mmvto_fast.kernels.attention import Problem
+from mmvto_fast.kernels.attention.launch import Problem
 
 def tokens(*shape):
     return torch.empty(*shape, 1, 40, dtype=torch.float16, device="meta")

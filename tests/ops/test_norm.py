@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmvto_fast import film_group_norm
-from mmvto_fast.ops.norm_launch import norm_backend
+from mmvto_fast.ops.norm.api import NORM
 from tests.ops.norm_cases import FUSED_BACKENDS, LAYOUTS, PARAMETERS, assert_norm_right, norm_inputs
 from tests.support.devices import DTYPES
 
@@ -157,7 +157,7 @@ def test_empty_maps(backend, shape):
 
 
 def test_auto_takes_the_native_kernel_on_a_cpu():
-    assert norm_backend(torch.empty(1, 8, 4, 4)) == "cpu"
+    assert NORM.select("auto", torch.empty(1, 8, 4, 4)) == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -1,39 +1,31 @@
-"""The public attention functions: argument checks, autocast and the choice of backend."""
+"""The attention ops: their checks, their autograd Function and the private ops that launch a backend."""
 
 import math
-import operator
-from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops import shortcuts
-from mmvto_fast.ops.attention import cpu_backend, cuda_backend, flash_attn, sdpa, triton_backend
-from mmvto_fast.ops.attention.arguments import (
-    Operands,
-    check_concat,
-    check_garments,
-    check_joined,
-    check_packed,
-    checked_queries,
-)
-from mmvto_fast.ops.attention.core import SPAN_KERNELS, SpanAttention
-from mmvto_fast.ops.attention.prepared import circumstances, shortcut_for
+from mmvto_fast.ops.attention import cpu, cuda, flash_attn, sdpa, triton
+from mmvto_fast.ops.attention.dense import Dense
 from mmvto_fast.ops.attention.reference import reference_attention
-from mmvto_fast.ops.attention.spans import Absent, counts_as_zeros
-from mmvto_fast.ops.backend import select_backend
-from mmvto_fast.ops.registry import distinct
+from mmvto_fast.ops.attention.spans import Absent, counts_as_zeros, scale_or_default
+from mmvto_fast.ops.attention.strides import empty_gradients, empty_results
+from mmvto_fast.ops.dispatch import Family, distinct, first_derivative_only, private_op
+from mmvto_fast.ops.tensors import can_read_values, check_tensor, compute_dtype
 
-# "captured" is a garment call whose table is on the card while a graph is traced or captured: the host cannot read it.
+# "captured" is a garment call whose table is on the GPU while a graph is traced or captured: the host cannot read it.
 Form = Literal["joined", "concat", "garments", "captured"]
 
-_REFUSALS = {
-    "triton": triton_backend.refusal,
-    "cuda": cuda_backend.refusal,
-    "cpu": cpu_backend.refusal,
-    "sdpa": sdpa.refusal,
-    "flash_attn": flash_attn.refusal,
+# Our GPU kernels `read_spans` in place, and the table on the device. The rest get dense calls that the host works out.
+ATTENTION: Family[Any] = Family(
+    "attention",
+    {"triton": triton, "cuda": cuda, "cpu": Dense(cpu), "sdpa": Dense(sdpa), "flash_attn": Dense(flash_attn)},
+)
+_UNFIT_FOR_CAPTURE = {
+    name: "it reads `present` or `slots` on the host, so in a traced or captured graph they must be on the CPU"
+    for name, backend in ATTENTION.backends.items()
+    if not backend.reads_spans
 }
 
 
@@ -58,7 +50,11 @@ def garment_cross_attention(
         softmax_scale: multiplies the logits; 1 / sqrt(D) by default.
         backend: "auto", "reference", "triton", "cuda", "cpu", "sdpa" or "flash_attn".
     """
-    return _attend(check_garments, q, k, v, None, None, present, absent, softmax_scale, backend)
+    q = _checked_queries(q)
+    k, v = _checked_keys(q, k, v, (q.shape[0], "G", "Lk"))
+    if present is not None:
+        _check_table("present", present, q, k.shape[1], (torch.bool,))
+    return _attend(q, k, v, None, None, present, absent, softmax_scale, backend)
 
 
 def packed_garment_attention(
@@ -77,7 +73,10 @@ def packed_garment_attention(
         k, v: [P, Lk, H, D]; P may be 0. A garment's gradient is the sum over the slots that name it.
         slots: [B, G] int64 or int32, best on the CPU: an index into the pool, or -1 for an absent garment.
     """
-    return _attend(check_packed, q, k, v, None, None, slots, absent, softmax_scale, backend)
+    q = _checked_queries(q)
+    k, v = _checked_keys(q, k, v, ("P", "Lk"))
+    _check_table("slots", slots, q, "G", (torch.int64, torch.int32))
+    return _attend(q, k, v, None, None, slots, absent, softmax_scale, backend)
 
 
 def kv_concat_attention(
@@ -95,23 +94,27 @@ def kv_concat_attention(
     q is [B, Lq, H, D]; k and v are [B, Lk, H, D]; k_cond and v_cond are [B, M, H, D], and M may be 0. `triton` and
     `cuda` read both parts in place. The others need one buffer: `joined_attention` spares them the copy.
     """
-    return _attend(check_concat, q, k, v, k_cond, v_cond, None, "masked", softmax_scale, backend)
+    q = _checked_queries(q)
+    k, v = _checked_keys(q, k, v, (q.shape[0], "Lk"))
+    k_cond, v_cond = _checked_keys(q, k_cond, v_cond, (q.shape[0], "M"), suffix="_cond")
+    return _attend(q, k, v, k_cond, v_cond, None, "masked", softmax_scale, backend)
 
 
 def joined_attention(
     q: Tensor, k: Tensor, v: Tensor, *, softmax_scale: float | None = None, backend: str = "auto"
 ) -> Tensor:
     """Attention of q [B, Lq, H, D] to k, v [B, Lk, H, D], which already hold any conditioning tokens."""
-    return _attend(check_joined, q, k, v, None, None, None, "masked", softmax_scale, backend)
+    q = _checked_queries(q)
+    k, v = _checked_keys(q, k, v, (q.shape[0], "Lk"))
+    return _attend(q, k, v, None, None, None, "masked", softmax_scale, backend)
 
 
 def attention_backend(q: Tensor, backend: str = "auto", *, form: Form = "garments") -> str:
     """The backend that would serve these queries, under the autocast state in force. Raises as the op would."""
-    return _select(checked_queries(q), backend, form)
+    return _select(_checked_queries(q), backend, form)
 
 
 def _attend(
-    check: Callable[..., Operands],
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -122,27 +125,18 @@ def _attend(
     softmax_scale: float | None,
     backend: str,
 ) -> Tensor:
-    given = q, k, v, k_cond, v_cond, table
-    key = shortcuts.signature(given, (check, absent, softmax_scale, backend))
-    if key is not None and (shortcut := shortcuts.recall(key := (key, circumstances(q, table)))):
-        return shortcut(q, k, v, k_cond, v_cond, table)
-    q, k, v, k_cond, v_cond = operands = check(*given)
     zeros = counts_as_zeros(absent)
     # The kernels take a row's maximum before they scale it, which only a positive scale allows.
     if softmax_scale is not None and not (isinstance(softmax_scale, int | float) and 0 < softmax_scale < math.inf):
         raise ValueError(f"softmax_scale must be a positive number or None, got {softmax_scale!r}")
     backend = _select(q, backend, _form(k, k_cond, table))
-    if key is not None and all(map(operator.is_, operands, given)):  # unless autocast has made copies
-        shortcut = shortcut_for(operands, table, zeros, softmax_scale, backend)
-        if shortcut is not None:
-            return shortcuts.remember(key, shortcut)(*given)
-    if backend not in SPAN_KERNELS:
+    if backend == "reference" or not ATTENTION.backends[backend].reads_spans:
         if k_cond is not None and v_cond is not None:
             k, v, k_cond, v_cond = torch.cat([k, k_cond], 1), torch.cat([v, v_cond], 1), None, None
         if backend == "reference":
             return reference_attention(q, k, v, table, zeros, softmax_scale)
         if table is not None and table.is_cuda:
-            table = table.cpu()  # the host plans a library's calls; one sync serves both passes
+            table = table.cpu()  # one sync serves both passes
     return SpanAttention.apply(*distinct((q, k, v, k_cond, v_cond)), table, zeros, softmax_scale, backend)
 
 
@@ -155,9 +149,113 @@ def _form(k: Tensor, k_cond: Tensor | None, table: Tensor | None) -> Form:
 
 
 def _select(q: Tensor, requested: str, form: Form) -> str:
-    def refusal(backend: str) -> str | None:
-        if form == "captured" and backend not in SPAN_KERNELS:
-            return "it reads `present` or `slots` on the host, so in a traced or captured graph they must be on the CPU"
-        return _REFUSALS[backend](q)
+    return ATTENTION.select(requested, q, form, unfit=_UNFIT_FOR_CAPTURE if form == "captured" else None)
 
-    return select_backend("attention", requested, q, refusal, form)
+
+def _checked_queries(q: Tensor) -> Tensor:
+    """Cast as autocast would for SDPA."""
+    check_tensor("q", q, ("B", "Lq", "H", "D"))
+    if q.shape[3] == 0:
+        raise ValueError(f"q must have a head size of at least 1, got shape {list(q.shape)}")
+    return q if (dtype := compute_dtype(q)) == q.dtype else q.to(dtype)
+
+
+def _checked_keys(
+    q: Tensor, k: Tensor, v: Tensor, leading: tuple[int | str, ...], suffix: str = ""
+) -> tuple[Tensor, Tensor]:
+    (_, _, heads, head_size), device = q.shape, q.device
+    check_tensor("k" + suffix, k, (*leading, heads, head_size), device=device)
+    check_tensor("v" + suffix, v, k.shape, device=device)
+    if k.dtype != q.dtype or v.dtype != q.dtype:
+        k, v = k.to(compute_dtype(k)), v.to(compute_dtype(v))
+        check_tensor("k" + suffix, k, dtypes=(q.dtype,))
+        check_tensor("v" + suffix, v, dtypes=(q.dtype,))
+    return k, v
+
+
+def _check_table(name: str, table: Tensor, q: Tensor, garments: int | str, dtypes: tuple[torch.dtype, ...]) -> None:
+    check_tensor(name, table, (q.shape[0], garments), dtypes)
+    if not table.is_cpu and table.device != q.device:
+        raise ValueError(f"{name} must be on the CPU or on {q.device}, got {table.device}")
+
+
+class SpanAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        k_cond: Tensor | None,
+        v_cond: Tensor | None,
+        table: Tensor | None,
+        zeros: bool,
+        scale: float | None,
+        backend: str,
+    ) -> Tensor:
+        out, lse = attention_forward(q, k, v, k_cond, v_cond, table, zeros, scale, backend)
+        ctx.save_for_backward(out, lse, q, k, v, k_cond, v_cond, table)
+        ctx.scale, ctx.backend = scale, backend
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        first_derivative_only("fused attention")
+        out, lse, q, k, v, k_cond, v_cond, table = ctx.saved_tensors
+        grads = attention_backward(grad_out, out, lse, q, k, v, k_cond, v_cond, table, ctx.scale, ctx.backend)
+        return *grads, *[None] * (9 - len(grads))
+
+
+def _multiplies(call: Any) -> int:
+    """In one matmul of the queries with their keys. Absent garments do not count, where the host can see which."""
+    q, k, table = call.q, call.k, call.table
+    if table is not None and can_read_values(table):
+        spans = int((table if table.dtype == torch.bool else table >= 0).sum())
+    else:
+        spans = math.prod(k.shape[:-3])  # a pool's garments are then taken to be worn once each
+    keys = spans * k.shape[-3] + (0 if call.k_cond is None else math.prod(call.k_cond.shape[:2]))
+    return math.prod(q.shape[1:]) * keys
+
+
+def _empty_gradients(grad_out: Tensor, out: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
+    return empty_gradients(inputs)
+
+
+@private_op(fake=lambda q, *_: empty_results(q), flops=lambda call: 2 * 2 * _multiplies(call))
+def attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cond: Tensor | None,
+    v_cond: Tensor | None,
+    table: Tensor | None,
+    zeros: bool,
+    scale: float | None,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The result and its log-sum-exp."""
+    if q.numel() == 0:
+        return empty_results(q)
+    return ATTENTION.backends[backend].forward((q, k, v, k_cond, v_cond, table), zeros, scale_or_default(scale, q))
+
+
+# Five matmuls: a flash backward pass computes the scores again.
+@private_op(fake=_empty_gradients, flops=lambda call: 5 * 2 * _multiplies(call))
+def attention_backward(
+    grad_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cond: Tensor | None,
+    v_cond: Tensor | None,
+    table: Tensor | None,
+    scale: float | None,
+    backend: str,
+) -> list[Tensor]:
+    """The gradients of q, k and v, then of k_cond and v_cond if they are given."""
+    if q.numel() == 0:
+        return [grad.zero_() for grad in _empty_gradients(grad_out, out, lse, q, k, v, k_cond, v_cond)]
+    inputs = q, k, v, k_cond, v_cond, table
+    return ATTENTION.backends[backend].backward(inputs, scale_or_default(scale, q), grad_out, out, lse)

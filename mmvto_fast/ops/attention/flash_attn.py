@@ -12,9 +12,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.attention.layout import empty_as
-from mmvto_fast.ops.attention.library import DenseKernel
-from mmvto_fast.ops.auto_table import architecture_name, constant_when_traced
+from mmvto_fast.ops.attention.dense import DenseKernel
+from mmvto_fast.ops.attention.strides import empty_as
+from mmvto_fast.ops.dispatch import architecture_name
+from mmvto_fast.ops.torch_internals import constant_when_traced
 
 # Version: distribution, module. Version 2 ships an early copy of version 4's module, so both must be there.
 PACKAGES = {

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.attention.spans import check_slots, scale_or_default
-from mmvto_fast.ops.registry import private_op
+from mmvto_fast.ops.attention.spans import check_slots, scale_or_default, unpack, zero_where_absent
+from mmvto_fast.ops.dispatch import private_op
 
 
 def reference_attention(
@@ -17,9 +17,8 @@ def reference_attention(
             present = table.to(q.device)
         else:
             slots = (_checked_slots(table, k.shape[0]) if table.is_cpu else table).to(q.device)
-            present, k, v = slots >= 0, _unpack(k, slots), _unpack(v, slots)
-        # Selected rather than multiplied, because an absent garment may hold NaN.
-        k, v = (torch.where(present[:, :, None, None, None], x, 0) for x in (k, v))
+            present, k, v = slots >= 0, unpack(k, slots), unpack(v, slots)
+        k, v = zero_where_absent(k, present), zero_where_absent(v, present)
         present = present[:, :, None].expand(k.shape[:3]).flatten(1)[:, None, None]
     k, v = k.flatten(1, -3), v.flatten(1, -3)
 
@@ -28,11 +27,6 @@ def reference_attention(
         # A sample with no garment stays unmasked: its softmax is finite and its values are all 0.
         logits = logits.masked_fill(~present & present.any(-1, keepdim=True), -torch.inf)
     return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), v)
-
-
-def _unpack(pool: Tensor, slots: Tensor) -> Tensor:
-    """[P, Lk, H, D] to [B, G, Lk, H, D]. A blank goes first, for slot -1, so an empty pool is no special case."""
-    return torch.cat([pool.new_zeros(1, *pool.shape[1:]), pool])[slots + 1]
 
 
 @private_op(fake=lambda slots, pool_size: torch.empty_like(slots))

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmvto_fast.ops.attention.layout import laid_out_as, swapped
-from mmvto_fast.ops.attention.library import DenseKernel, from_heads_first
-from mmvto_fast.ops.auto_table import architecture_name, constant_when_traced, setting
+from mmvto_fast.ops.attention.dense import DenseKernel, from_heads_first
+from mmvto_fast.ops.attention.strides import swapped, with_strides_of
+from mmvto_fast.ops.dispatch import architecture_name, setting
+from mmvto_fast.ops.torch_internals import constant_when_traced
+from mmvto_fast.ops.torch_internals import sdpa as _aten
 
-_aten = torch.ops.aten
 _EFFICIENT_LSE_MULTIPLE = 32
 _FIRST_CUDNN_WITHOUT_NAN_FAULT = 92600
 
@@ -46,16 +47,6 @@ def kernel_name(q: Tensor, k: Tensor, v: Tensor) -> str:
         else:
             return name
     raise ValueError(f"backend 'sdpa' cannot serve this call: {'; '.join(reasons)}")
-
-
-def switches() -> tuple[bool, ...]:
-    """PyTorch's settings that `_head_size_limit` reads, from the getters that `torch.backends` wraps."""
-    return (
-        torch._C._get_cudnn_sdp_enabled(),
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_deterministic_algorithms(),
-    )
 
 
 @constant_when_traced
@@ -92,7 +83,7 @@ def _cudnn_version() -> int:
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(q, k, v, None, True, scale=scale)
+    out, lse, *_ = _aten.cudnn(q, k, v, None, True, scale=scale)
     return out, lse.squeeze(3)
 
 
@@ -100,16 +91,16 @@ def _cudnn_backward(
     grad_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float
 ) -> tuple[Tensor, ...]:
     # PyTorch caches cuDNN's graph by the strides of q, k and v alone, so out and grad_out must follow q's layout.
-    tensors = swapped((laid_out_as(grad_out, q), q, k, v, laid_out_as(out, q)))
+    tensors = swapped((with_strides_of(grad_out, q), q, k, v, with_strides_of(out, q)))
     state = q.new_empty((), dtype=torch.int64)
-    grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
+    grads = _aten.cudnn_backward(
         *tensors, lse.unsqueeze(3), state, state, None, None, None, q.shape[1], k.shape[1], 0.0, False, scale=scale
     )
     return swapped(grads)
 
 
 def _flash_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = _aten._scaled_dot_product_flash_attention.default(q, k, v, scale=scale)
+    out, lse, *_ = _aten.flash(q, k, v, scale=scale)
     return out, lse
 
 
@@ -118,14 +109,14 @@ def _flash_backward(
 ) -> tuple[Tensor, ...]:
     tensors = swapped((grad_out, q, k, v, out))
     state = q.new_empty(2, dtype=torch.uint64)
-    grads = _aten._scaled_dot_product_flash_attention_backward.default(
+    grads = _aten.flash_backward(
         *tensors, lse, None, None, q.shape[1], k.shape[1], 0.0, False, state, state, scale=scale
     )
     return swapped(grads)
 
 
 def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = _aten._scaled_dot_product_efficient_attention.default(q, k, v, None, True, scale=scale)
+    out, lse, *_ = _aten.efficient(q, k, v, None, True, scale=scale)
     return out, lse[:, :, : q.shape[2]]
 
 
@@ -136,7 +127,7 @@ def _efficient_backward(
     grad_out, *inputs, out = swapped((grad_out, q, k, v, out.contiguous()))
     lse = functional.pad(lse, (0, -q.shape[1] % _EFFICIENT_LSE_MULTIPLE), value=torch.inf)
     state = q.new_empty((), dtype=torch.int64)
-    grads = _aten._scaled_dot_product_efficient_attention_backward.default(
+    grads = _aten.efficient_backward(
         grad_out, *inputs, None, out, lse, state, state, 0.0, [True, True, True, False], scale=scale
     )
     return swapped(grads[:3])
@@ -145,21 +136,21 @@ def _efficient_backward(
 @functools.cache
 def _cpu_compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """Without 16-bit instructions the CPU kernel's backward pass is several times slower than in fp32."""
-    native = torch.cpu._is_avx512_bf16_supported() if dtype == torch.bfloat16 else torch.cpu._is_amx_fp16_supported()
+    native = torch.cpu.get_capabilities().get("avx512_bf16" if dtype == torch.bfloat16 else "amx_fp16")
     return dtype if native else torch.float32
 
 
 def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     if (dtype := _cpu_compute_dtype(q.dtype)) is not q.dtype:
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, scale=scale)
+    return _aten.cpu(q, k, v, scale=scale)
 
 
 def _cpu_backward(
     grad_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float
 ) -> tuple[Tensor, ...]:
     tensors = swapped(x.to(_cpu_compute_dtype(q.dtype)) for x in (grad_out, q, k, v, out))
-    grads = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*tensors, lse, 0.0, False, scale=scale)
+    grads = _aten.cpu_backward(*tensors, lse, 0.0, False, scale=scale)
     return swapped(grads)
 
 

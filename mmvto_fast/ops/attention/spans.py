@@ -17,15 +17,18 @@ The forward pass returns out' and the fp32 [B, H, Lq] lse'. A flash backward pas
 exp(logit − lse') and needs only sum(grad_out · out') besides, so it returns the right gradients from those two with no
 further change. A sample with no keys at all has out' = 0 and lse' = −inf.
 
-Results and gradients are laid out as `layout.empty_as` lays them out.
+Results and gradients have the strides that `strides.empty_as` gives them.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 Absent = Literal["masked", "zeros"]
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]  # q, k, v, k_cond, v_cond, table
 
 
 def counts_as_zeros(absent: str) -> bool:
@@ -34,9 +37,27 @@ def counts_as_zeros(absent: str) -> bool:
     return absent == "zeros"
 
 
-def slots_of(present: Tensor) -> Tensor:
-    """The integer table for a pool that holds the present garments in order."""
-    return present.flatten().cumsum(0).view(present.shape) * present - 1
+def pack_present(present: Tensor, *slotted: Tensor) -> tuple[Tensor, ...]:
+    """The slots, on the CPU; then each [B, G, ...] tensor as a pool, [P, ...], of its present garments in order."""
+    worn = [slot for slot, is_present in enumerate(itertools.chain(*present.tolist())) if is_present]
+    places = {slot: index for index, slot in enumerate(worn)}
+    slots = torch.tensor([places.get(slot, -1) for slot in range(present.numel())], dtype=torch.int64, device="cpu")
+    pools = [x.flatten(0, 1) for x in slotted]
+    if len(worn) < present.numel():
+        index = torch.tensor(worn, dtype=torch.int64, device="cpu").to(pools[0].device, non_blocking=True)
+        pools = [pool.index_select(0, index) for pool in pools]
+    return slots.view(present.shape), *pools
+
+
+def zero_where_absent(garments: Tensor, present: Tensor) -> Tensor:
+    """For [B, G, ...] garments. Selected rather than multiplied, because an absent garment may hold NaN."""
+    present = present.to(garments.device, non_blocking=True)
+    return torch.where(present.view(*present.shape, *[1] * (garments.dim() - 2)), garments, 0)
+
+
+def unpack(pool: Tensor, slots: Tensor) -> Tensor:
+    """[P, ...] to [B, G, ...]. Zeros go first, for slot -1, so an empty pool is no special case."""
+    return torch.cat([pool.new_zeros(1, *pool.shape[1:]), pool])[slots.to(pool.device, non_blocking=True) + 1]
 
 
 def scale_or_default(scale: float | None, q: Tensor) -> float:

@@ -1,0 +1,1 @@
+"""Convs and linear layers, alone or with the norm before them."""

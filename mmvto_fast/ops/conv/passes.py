@@ -1,0 +1,337 @@
+"""The forward and backward pass of a conv, alone and after a norm, for the autograd Functions to be made of.
+
+Our own backends are launchers. Each takes contiguous [N, H, W, C] maps, none empty, and a 4-D weight; a linear layer is
+a 1×1 conv on one row of pixels. Any map may have its own dtype, and `dtype` is that of the matmul's operands.
+
+    prepare(weight, dtype)
+        The weight as the next two like it, in the same shape. It is traced, so it holds PyTorch's ops only.
+    forward(form, dtype, x, coefficients, weight, bias, residual, y, moments)
+        y = conv(x) + bias + residual, and the [2, N, C] mean and variance of y as it is stored.
+    input_gradient(form, dtype, grad_y, weight, x, coefficients, grad, sums, activated)
+        With no coefficients, the gradient of the conv's input. With those of a norm of x, the gradient dz before its
+        SiLU, the [N, 2, C] sums of dz and dz · (x − center), and the conv's input again.
+    weight_gradient(form, dtype, grad_y, x, coefficients, grad_weight, adds)
+        Writes or adds to a gradient of any dtype, contiguous or channels-last.
+
+All but x, y, `grad_y`, `grad` and the weight may be None. Only a backend that `applies_norm` is given coefficients in
+`forward` and `weight_gradient`; it activates x as it reads it, and is never asked for `activated`.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmvto_fast.ops.conv import library
+from mmvto_fast.ops.conv.settings import Conv
+from mmvto_fast.ops.costs import nbytes
+from mmvto_fast.ops.dispatch import Family, private_op
+from mmvto_fast.ops.norm.api import Norm, NormParameters, new_statistics, norm_forward, norm_gradients
+from mmvto_fast.ops.tensors import check_tensor, map_format, unit_strides
+from mmvto_fast.ops.torch_internals import has_gradient_hooks
+
+_accumulating: list[None] = []  # not thread-local: a GPU's backward pass runs on a thread of autograd's
+
+
+class _Own:
+    """Gives launchers the interface of `library`, through the private ops below."""
+
+    def __init__(self, launchers: Any) -> None:
+        self.launchers, self.refusal, self.applies_norm = launchers, launchers.refusal, launchers.applies_norm
+
+    def prepare(self, conv: Conv, weight: Tensor) -> Tensor:
+        return self.launchers.prepare(weight, conv.dtype)
+
+    def forward(
+        self, conv: Conv, x: Tensor, coefficients: Any, weight: Tensor, bias: Any, residual: Any, wants_moments: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        y, moments = conv_forward(
+            x, coefficients, weight, bias, residual, wants_moments, conv.form, conv.dtype, conv.backend
+        )
+        return y, moments if wants_moments else None
+
+    def input_gradient(
+        self, conv: Conv, grad_y: Tensor, weight: Tensor, x: Any = None, coefficients: Any = None, rebuild: bool = False
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        grad, sums, activated = conv_input_gradient(grad_y, weight, x, coefficients, rebuild, conv.form, conv.backend)
+        return grad, None if coefficients is None else sums, activated if rebuild else None
+
+    def weight_gradient(
+        self, conv: Conv, grad_y: Tensor, x: Tensor, coefficients: Any, weight: Tensor
+    ) -> Tensor | None:
+        held = _gradient_to_add_to(weight)
+        if held is not None:
+            conv_weight_gradient(grad_y, x, coefficients, held, True, conv.form, conv.backend)
+            return None
+        grad = torch.empty_like(weight) if _is_dense(weight) else weight.new_empty(weight.shape)
+        conv_weight_gradient(grad_y, x, coefficients, grad, False, conv.form, conv.backend)
+        return grad
+
+
+CONV: Family[Any] = Family("conv", {"library": library})
+
+
+@contextlib.contextmanager
+def accumulating_in_place() -> Iterator[None]:
+    """Within this block, our kernels add a weight's gradient straight into a `.grad` that exists and has no hooks.
+
+    Autograd then sees no gradient for that weight, so use it round a plain `loss.backward()` only.
+    """
+    _accumulating.append(None)
+    try:
+        yield
+    finally:
+        _accumulating.pop()
+
+
+def _gradient_to_add_to(weight: Tensor) -> Tensor | None:
+    if torch.compiler.is_compiling() or not _accumulating or not weight.is_leaf or has_gradient_hooks(weight):
+        return None
+    return weight.grad if type(weight.grad) is Tensor and _is_dense(weight.grad) else None
+
+
+def _is_dense(weight: Tensor) -> bool:
+    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+
+
+class Kept(NamedTuple):
+    """What a forward pass leaves for the backward pass, beside its arguments. Each may be None."""
+
+    coefficients: Any = None
+    activated: Any = None  # the conv's input
+    prepared: Any = None  # the weight as the backend took it
+
+
+def convolve(
+    conv: Conv,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    wants_moments: bool = False,
+    coefficients: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`conv(x) + bias + residual`; its moments if they cost no pass; and the prepared weight if that is to be kept."""
+    _check_operands(conv.form, x, weight, bias, residual)
+    backend = CONV.backends[conv.backend]
+    x, prepared = x.to(conv.dtype) if coefficients is None else x, backend.prepare(conv, weight)
+    y, moments = backend.forward(conv, x, coefficients, prepared, bias, residual, wants_moments)
+    return y, moments, prepared if conv.keeps_operands else None
+
+
+def without_gradient(ctx: Any, moments: Tensor | None) -> Tensor | None:
+    """Marks a Function's second result. Autograd then makes no zeros for it, nor for an unused first result."""
+    ctx.set_materialize_grads(False)
+    if moments is not None:
+        ctx.mark_non_differentiable(moments)
+    return moments
+
+
+def as_operand(conv: Conv, grad_y: Tensor) -> Tensor:
+    """Cast and made dense once, such as a slice from `cat`, and not by each kernel that reads it."""
+    memory_format = map_format(conv.channels_last and conv.form != "linear")
+    return grad_y.to(conv.dtype, memory_format=memory_format).contiguous(memory_format=memory_format)
+
+
+def input_gradient(conv: Conv, grad_y: Tensor, weight: Tensor, prepared: Tensor | None = None) -> Tensor:
+    backend = CONV.backends[conv.backend]
+    grad_x, _, _ = backend.input_gradient(conv, grad_y, backend.prepare(conv, weight) if prepared is None else prepared)
+    return grad_x
+
+
+def weight_gradient(conv: Conv, grad_y: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    return CONV.backends[conv.backend].weight_gradient(conv, grad_y, x.to(conv.dtype), None, weight)
+
+
+def bias_gradient(conv: Conv, grad_y: Tensor) -> Tensor:
+    return grad_y.flatten(0, -2).sum(0) if conv.form == "linear" else grad_y.sum((0, 2, 3))
+
+
+def norm_conv_forward(
+    norm: Norm,
+    conv: Conv,
+    x: Tensor,
+    moments: Tensor | None,
+    parameters: Sequence[Any],
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    wants_moments: bool = False,
+) -> tuple[Tensor, Tensor | None, Kept]:
+    """`convolve` on the norm of x, whose `moments` may be known."""
+    applies_norm = CONV.backends[conv.backend].applies_norm
+    activated, coefficients = norm_forward(x, *parameters, moments, *norm, not applies_norm)  # type: ignore[call-arg]
+    source = x if applies_norm else activated.to(conv.dtype)
+    y, y_moments, prepared = convolve(
+        conv, source, weight, bias, residual, wants_moments, coefficients if applies_norm else None
+    )
+    return y, y_moments, Kept(coefficients, source if conv.keeps_operands and not applies_norm else None, prepared)
+
+
+def norm_conv_backward(
+    norm: Norm,
+    conv: Conv,
+    x: Tensor,
+    parameters: Sequence[Any],
+    weight: Tensor,
+    kept: Kept,
+    grad_y: Tensor,
+    needs_x: bool,
+    needs_parameters: Sequence[bool],
+    needs_weight: bool,
+    grad_residual: Tensor | None = None,
+) -> tuple[Tensor | None, NormParameters, Tensor | None]:
+    """The gradients of x, plus `grad_residual`; of the norm's parameters; and of the conv's weight.
+
+    The weight's comes last: a kernel on the way has x in hand, and writes the conv's input again for it.
+    """
+    backend, coefficients = CONV.backends[conv.backend], kept.coefficients
+    rebuild = needs_weight and kept.activated is None and not backend.applies_norm
+    prepared = backend.prepare(conv, weight) if kept.prepared is None else kept.prepared
+    grad, sums, from_conv = backend.input_gradient(conv, grad_y, prepared, x, coefficients, rebuild)
+    grad_x, grads, from_norm = norm_gradients(
+        *(norm, x, parameters, coefficients, grad, needs_x, needs_parameters),
+        grad_residual=grad_residual,
+        sums=sums,
+        rebuild=rebuild and from_conv is None,
+    )
+    del grad, prepared
+    if not needs_weight:
+        return grad_x, grads, None
+    if backend.applies_norm:
+        return grad_x, grads, backend.weight_gradient(conv, grad_y, x, coefficients, weight)
+    [activated] = [one for one in (kept.activated, from_conv, from_norm) if one is not None]
+    return grad_x, grads, weight_gradient(conv, grad_y, activated, weight)
+
+
+def _check_operands(form: str, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+    """A module may have been given parts that do not fit, and a kernel would read past them."""
+    inputs, outputs = (weight.shape[0], weight.shape[1]) if form == "up" else (weight.shape[1], weight.shape[0])
+    expected = (*x.shape[:-1], inputs) if form == "linear" else ("N", inputs, "H", "W")
+    check_tensor("the layer's input", x, expected, device=weight.device)
+    if bias is not None:
+        check_tensor("the layer's bias", bias, (outputs,), device=weight.device)
+    if residual is not None:
+        check_tensor("residual", residual, _result_shape(form, x, weight), device=weight.device)
+
+
+def _result_shape(form: str, x: Tensor, weight: Tensor, backward: bool = False) -> tuple[int, ...]:
+    """Going `backward`, x is the result's gradient and this is the input's shape."""
+    channels = weight.shape[1] if (form == "up") != backward else weight.shape[0]
+    if form == "linear":
+        return *x.shape[:-1], channels
+    samples, _, height, width = x.shape
+    if form == ("down" if backward else "up"):
+        return samples, channels, 2 * height, 2 * width
+    return (
+        (samples, channels, height // 2, width // 2) if form in ("down", "up") else (samples, channels, height, width)
+    )
+
+
+def _new_map(form: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=map_format(form != "linear"))
+
+
+def _for_launch(form: str, weight: Tensor, *maps: Tensor | None) -> list[Any]:
+    """The form, the weight and the maps as a launcher takes them. Only a map that is not dense is copied."""
+    if form == "linear":
+        rows = [None if x is None else x.contiguous().view(1, 1, -1, x.shape[-1]) for x in maps]
+        return ["1x1", weight[:, :, None, None], *rows]
+    return [form, weight, *(None if x is None else x.permute(0, 2, 3, 1).contiguous() for x in maps)]
+
+
+def _flops(x: Tensor, y: Tensor, weight: Tensor, form: str) -> int:
+    """Each weight meets each pixel of the smaller map."""
+    return 2 * (x if form == "up" else y).numel() // weight.shape[0] * weight.numel()
+
+
+def _forward_results(
+    x: Tensor,
+    _: Any,
+    weight: Tensor,
+    bias: Any,
+    residual: Any,
+    wants_moments: bool,
+    form: str,
+    dtype: Any,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+    y = _new_map(form, _result_shape(form, x, weight), dtype, x.device)
+    return y, new_statistics(y, 2) if wants_moments else x.new_empty(0)
+
+
+@private_op(
+    fake=_forward_results,
+    flops=lambda call: _flops(call.x, call.out_val[0], call.weight, call.form),
+    traffic=lambda call: nbytes(call.residual),
+)
+def conv_forward(
+    x: Tensor,
+    coefficients: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    wants_moments: bool,
+    form: str,
+    dtype: torch.dtype,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    y, moments = _forward_results(x, coefficients, weight, bias, residual, wants_moments, form, dtype, backend)
+    if y.numel() == 0:
+        return y, moments.zero_()
+    form, weight, x, residual, out = _for_launch(form, weight, x, residual, y)
+    CONV.backends[backend].launchers.forward(
+        form, dtype, x, coefficients, weight, *unit_strides(bias), residual, out, moments if wants_moments else None
+    )
+    return y, moments
+
+
+def _input_gradient_results(
+    grad_y: Tensor, weight: Tensor, x: Tensor | None, _: Any, rebuild: bool, form: str, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape, device = _result_shape(form, grad_y, weight, backward=True), grad_y.device
+    grad = _new_map(form, shape, grad_y.dtype if x is None else x.dtype, device)
+    sums = grad.new_empty(0) if x is None else x.new_empty((x.shape[0], 2, x.shape[1]), dtype=torch.float32)
+    return grad, sums, _new_map(form, shape, grad_y.dtype, device) if rebuild else grad.new_empty(0)
+
+
+@private_op(
+    fake=_input_gradient_results,
+    flops=lambda call: _flops(call.out_val[0], call.grad_y, call.weight, call.form),
+    traffic=lambda call: nbytes(call.x, call.out_val[2]),
+)
+def conv_input_gradient(
+    grad_y: Tensor,
+    weight: Tensor,
+    x: Tensor | None,
+    coefficients: Tensor | None,
+    rebuild: bool,
+    form: str,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad, sums, activated = _input_gradient_results(grad_y, weight, x, coefficients, rebuild, form, backend)
+    if grad.numel() == 0:
+        return grad, sums.zero_(), activated
+    form, weight, grad_y, x, out, rebuilt = _for_launch(form, weight, grad_y, x, grad, activated if rebuild else None)
+    CONV.backends[backend].launchers.input_gradient(
+        form, grad_y.dtype, grad_y, weight, x, coefficients, out, None if x is None else sums, rebuilt
+    )
+    return grad, sums, activated
+
+
+@private_op(
+    fake=lambda *_: None,
+    flops=lambda call: _flops(call.x, call.grad_y, call.grad_weight, call.form),
+    mutates=("grad_weight",),
+)
+def conv_weight_gradient(
+    grad_y: Tensor, x: Tensor, coefficients: Tensor | None, grad_weight: Tensor, adds: bool, form: str, backend: str
+) -> None:
+    if grad_y.numel() > 0:
+        form, out, grad_y, x = _for_launch(form, grad_weight, grad_y, x)
+        CONV.backends[backend].launchers.weight_gradient(form, grad_y.dtype, grad_y, x, coefficients, out, adds)
+    elif not adds:
+        grad_weight.zero_()

@@ -1,0 +1,22 @@
+"""What is fixed about one call of a conv or linear layer."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Conv(NamedTuple):
+    """`form` is one of:
+
+    3x3, 1x1   stride 1, padded to keep the size    weight [out, in, k, k]
+    down       2×2 at stride 2                      weight [out, in, 2, 2]
+    up         2×2 at stride 2, transposed          weight [in, out, 2, 2]
+    linear     on [..., in] tokens                  weight [out, in]
+    """
+
+    form: str
+    dtype: torch.dtype  # of the matmul's operands
+    backend: str
+    norm_backend: str = "reference"  # of the norms beside it
+    keeps_operands: bool = False  # for the backward pass, which otherwise rebuilds the input and casts the weight again
+    channels_last: bool = True  # the format that a library convolves in; our kernels know only this one

@@ -1,0 +1,1 @@
+"""The DiT's memory-bound ops: adaLN, GELU and the q/k norms."""

@@ -1,0 +1,1 @@
+"""`accelerate`: our kernels in other people's models."""

@@ -1,0 +1,128 @@
+"""`accelerate`: gives a live model our kernels by changing the classes of its modules, and nothing else about them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from torch import nn
+
+from mmvto_fast.nn.execution import Execution, Switchable, has_own_method
+from mmvto_fast.nn.norm import FiLMGroupNorm
+from mmvto_fast.patching.diffusers_block import FusedResnetBlock, fused_class, is_resnet_block, obstacle_in
+from mmvto_fast.patching.sequential import FusedSequential
+from mmvto_fast.patching.swapped_norm import FusedGroupNorm
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Outcome = tuple[int, str]  # a logging level, and what was done
+
+_log = logging.getLogger("mmvto_fast.accelerate")
+_OWN_FORWARD = logging.INFO, "skipped, as `forward` is replaced on the instance"
+
+
+def accelerate(model: _Model, *, backend: str | None = None) -> _Model:
+    """Change `model` in place to run on fused kernels, and return it. A second call is harmless.
+
+    A reference `UDiT` switches to the fused path, and each `nn.GroupNorm` runs on `film_group_norm`. In `nn.Sequential`
+    and diffusers' `ResnetBlock2D`, the FiLM, SiLU and conv after a norm are fused with it. Modules, parameters, hooks
+    and results stay as they were. The logger "mmvto_fast.accelerate" says at INFO what was fused, swapped and skipped.
+
+    Args:
+        backend: for every fused module; "reference" brings back plain PyTorch. By default, "auto" takes the place of
+            "reference", and any other backend that a module was given is kept.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, such as a pipeline's unet or vae, got {type(model).__name__}"
+        )
+    if backend is not None:
+        Execution(backend)  # refuses an unknown name before anything has changed
+    names = {module: name or "the model" for name, module in model.named_modules()}
+    outcomes: dict[_Outcome, list[str]] = defaultdict(list)
+    for module, outcome in (*_swap_norms(names), *_fuse_patterns(names), *_switch(model, backend)):
+        outcomes[outcome].append(names[module])
+    for (level, action), found in outcomes.items():
+        _log.log(level, "%s (%d): %s", action, len(found), ", ".join(found))
+    if not outcomes:
+        _log.info("found nothing to change in this %s", type(model).__name__)
+    return model
+
+
+def _swap_norms(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, _Outcome]]:
+    # Our own blocks fuse their norms themselves, and only if those are plain.
+    ours = {child for module in modules if isinstance(module, Switchable) for child in module.children()}
+    for module in modules:
+        if not isinstance(module, nn.GroupNorm) or isinstance(module, FiLMGroupNorm) or module in ours:
+            continue
+        if type(module) is not nn.GroupNorm:
+            yield module, _unknown_subclass(module, "GroupNorm")
+        elif has_own_method(module, "forward"):
+            yield module, _OWN_FORWARD
+        else:
+            _change_class(module, FusedGroupNorm)
+            yield module, (logging.INFO, "swapped GroupNorm")
+
+
+def _fuse_patterns(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, _Outcome]]:
+    for module in modules:
+        if isinstance(module, FusedSequential | FusedResnetBlock):
+            continue
+        if isinstance(module, nn.Sequential) and _has_norm_then_silu(module):
+            yield module, _fuse_sequential(module)
+        elif any(map(is_resnet_block, type(module).__mro__)):
+            yield module, _fuse_resnet_block(module)
+
+
+def _has_norm_then_silu(sequence: nn.Sequential) -> bool:
+    kinds = [type(child) for child in sequence]
+    return (FusedGroupNorm, nn.SiLU) in pairwise(kinds)
+
+
+def _fuse_sequential(sequence: nn.Module) -> _Outcome:
+    if type(sequence) is not nn.Sequential:
+        return _unknown_subclass(sequence, "Sequential")
+    if has_own_method(sequence, "forward"):
+        return _OWN_FORWARD
+    _change_class(sequence, FusedSequential)
+    return logging.INFO, "fused GroupNorm and SiLU in Sequential"
+
+
+def _fuse_resnet_block(block: Any) -> _Outcome:
+    if not is_resnet_block(type(block)):
+        return _unknown_subclass(block, "ResnetBlock2D")
+    if has_own_method(block, "forward"):
+        return _OWN_FORWARD
+    fused = fused_class(type(block))
+    if isinstance(fused, str):
+        return logging.WARNING, f"skipped ResnetBlock2D, whose `forward` is not the one that we know: {fused}"
+    _change_class(block, fused)
+    if obstacle := obstacle_in(block):
+        return logging.INFO, f"skipped ResnetBlock2D for as long as {obstacle}"
+    return logging.INFO, "fused ResnetBlock2D"
+
+
+def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    vars(module).pop("forward", None)  # the old class's own, which a removed hook has left there
+    module.__class__ = kind
+
+
+def _unknown_subclass(module: nn.Module, base: str) -> _Outcome:
+    return logging.INFO, f"skipped {type(module).__name__}, an unknown subclass of {base}"
+
+
+def _switch(module: nn.Module, backend: str | None) -> Iterator[tuple[nn.Module, _Outcome]]:
+    """Yields the outermost of our modules that it switches. Inside one that is fused, `reference` was a choice."""
+    if not isinstance(module, Switchable):
+        for child in module.children():
+            yield from _switch(child, backend)
+        return
+    if backend is None and module.execution.is_fused:
+        return
+    before, chosen = module.execution.backend, backend or "auto"
+    for part in module.modules():
+        if isinstance(part, Switchable) and (backend is not None or not part.execution.is_fused):
+            part.execution = replace(part.execution, backend=chosen)
+    if before != chosen:
+        yield module, (logging.INFO, f"switched {type(module).__name__} from {before} to {chosen}")
