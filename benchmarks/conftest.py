@@ -17,7 +17,7 @@ from mmvto_fast.bench.recording import timed_row
 from mmvto_fast.bench.rows import append_row, open_for_rows
 from mmvto_fast.bench.tables import terminal_table
 from mmvto_fast.bench.trials import UnavailableError
-from mmvto_fast.measure.environment import default_device
+from mmvto_fast.environment import default_device
 from mmvto_fast.model.precision import resolve_precision
 
 _ROWS = pytest.StashKey[list]()

@@ -21,9 +21,9 @@ from torch.utils._pytree import tree_map_only
 
 from mmvto_fast import UDiT, UDiTConfig, diffusion_loss
 from mmvto_fast.cli import options
-from mmvto_fast.measure.environment import default_device, environment
-from mmvto_fast.measure.synthetic import random_batch, randomize
+from mmvto_fast.environment import default_device, environment
 from mmvto_fast.model.precision import resolve_precision
+from mmvto_fast.model.synthetic import random_batch, randomize
 from mmvto_fast.training.optimizer import make_optimizer
 from mmvto_fast.training.plan import GIB, Setup, plan_step
 from mmvto_fast.training.step import accumulate_gradients, update_if_finite

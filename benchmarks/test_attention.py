@@ -12,7 +12,7 @@ from benchmarks.modes import by_mode
 from mmvto_fast.bench.attention import HOLD_EVERY_SCORE
 from mmvto_fast.bench.attention_cases import ConcatCase, GarmentCase
 from mmvto_fast.bench.trials import BACKWARD, BOTH, COMPILED, PASSES
-from mmvto_fast.measure.environment import default_device
+from mmvto_fast.environment import default_device
 from mmvto_fast.model.precision import resolve_precision
 
 DEVICE = default_device()

@@ -12,14 +12,14 @@ import pytest
 import torch
 
 from benchmarks.modes import by_mode
+from mmvto_fast.bench.check import judge, relative_error, require_accuracy
+from mmvto_fast.bench.memory import measure_pass
+from mmvto_fast.bench.timing import median_seconds
 from mmvto_fast.bench.trials import BOTH, PEER_ERROR_LIMIT, compiled, random_tensors, timed_call
-from mmvto_fast.measure.accuracy import judge, relative_error, require_accuracy
-from mmvto_fast.measure.environment import default_device
-from mmvto_fast.measure.memory import measure_pass
-from mmvto_fast.measure.synthetic import randomize
-from mmvto_fast.measure.timing import median_seconds
+from mmvto_fast.environment import default_device
 from mmvto_fast.model.config import PRESETS
 from mmvto_fast.model.precision import autocast, resolve_precision
+from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.nn.blocks import Context, DiTBlock, ResBlock
 from mmvto_fast.training.comparison import MEMORY_FORMATS
 

@@ -13,12 +13,12 @@ import torch
 
 from benchmarks.diffusers_models import MODELS, build, inputs_for
 from mmvto_fast import accelerate
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
-from mmvto_fast.measure.environment import default_device
-from mmvto_fast.measure.memory import measure_pass
-from mmvto_fast.measure.synthetic import randomize
-from mmvto_fast.measure.timing import seconds_per_call
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
+from mmvto_fast.bench.memory import measure_pass
+from mmvto_fast.bench.timing import seconds_per_call
+from mmvto_fast.environment import default_device
 from mmvto_fast.model.precision import resolve_precision
+from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.ops.norm.api import NORM
 
 pytest.importorskip("diffusers")

@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks.modes import by_mode
 from benchmarks.test_sampling import HEADLINE, PRECISION, SMALL, pipeline_for
+from mmvto_fast.bench.check import relative_error
+from mmvto_fast.bench.memory import measure_pass
 from mmvto_fast.bench.trials import PEER_ERROR_LIMIT
-from mmvto_fast.measure.accuracy import relative_error
-from mmvto_fast.measure.memory import measure_pass
 from mmvto_fast.training.finetune import FeatureTuner, Tuning
 
 CONTENDERS = {

@@ -6,7 +6,7 @@ import torch
 from benchmarks.modes import by_mode
 from mmvto_fast.bench.norm import NormCase
 from mmvto_fast.bench.trials import BOTH, FORWARD
-from mmvto_fast.measure.environment import default_device
+from mmvto_fast.environment import default_device
 from mmvto_fast.model.config import PRESETS
 
 DEVICE = default_device()

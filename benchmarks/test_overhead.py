@@ -18,7 +18,7 @@ from torch import Tensor
 
 import mmvto_fast as mf
 from mmvto_fast import _C
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.ops import norm_native
 from mmvto_fast.ops.attention import attention_backend, sdpa
 from mmvto_fast.ops.norm.reference import film_group_norm_formula

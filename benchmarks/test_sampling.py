@@ -12,15 +12,15 @@ import pytest
 import torch
 
 from benchmarks.modes import by_mode
+from benchmarks.plain_guidance import plain_velocity
+from mmvto_fast.bench.check import judge, relative_error, require_accuracy
+from mmvto_fast.bench.timing import seconds_per_call
 from mmvto_fast.bench.trials import PEER_ERROR_LIMIT
 from mmvto_fast.diffusion.sampling import sample_images
-from mmvto_fast.measure.accuracy import judge, relative_error, require_accuracy
-from mmvto_fast.measure.environment import default_device
-from mmvto_fast.measure.plain_guidance import plain_velocity
-from mmvto_fast.measure.synthetic import randomize
-from mmvto_fast.measure.timing import seconds_per_call
+from mmvto_fast.environment import default_device
 from mmvto_fast.model.config import PRESETS
 from mmvto_fast.model.precision import resolve_precision
+from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.training.comparison import MEMORY_FORMATS, outfit_batches
 from mmvto_fast.tryon import Sampling, TryOnPipeline

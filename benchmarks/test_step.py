@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from benchmarks.modes import by_mode
-from mmvto_fast.measure.accuracy import ERROR_LIMITS
+from mmvto_fast.bench.check import ERROR_LIMITS
 from mmvto_fast.model.config import PRESETS
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS

@@ -7,7 +7,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Each may import those after it.
 LAYERS = (
-    *("cli", "bench", "labelling", "evaluation", "training", "tryon", "doctor", "measure"),
+    *("cli", "labelling", "evaluation", "training", "tryon", "doctor", "bench"),
     *("data", "diffusion", "patching", "model", "nn", "ops", "kernels"),
 )
 

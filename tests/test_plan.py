@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import mmvto_fast as mf
+from mmvto_fast.bench.counting import count_pass
+from mmvto_fast.bench.memory import measure_pass
 from mmvto_fast.cli import app
 from mmvto_fast.cli.options import parse_memory
-from mmvto_fast.measure.counting import count_pass
-from mmvto_fast.measure.memory import measure_pass
-from mmvto_fast.measure.synthetic import random_batch
 from mmvto_fast.model.config import PRESETS
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
 from mmvto_fast.training.optimizer import make_optimizer, optimizer_tensors
 from mmvto_fast.training.plan import GIB, Setup, fit, plan_step

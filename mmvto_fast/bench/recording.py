@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from mmvto_fast.bench.rows import ROW_VERSION, Row
-from mmvto_fast.measure.environment import environment
-from mmvto_fast.measure.timing import calls_to_fill_a_round, median_seconds, seconds_per_call
+from mmvto_fast.bench.timing import calls_to_fill_a_round, median_seconds, seconds_per_call
+from mmvto_fast.environment import environment
 
 Repeat = Callable[[Callable[[], None], int], object]
 

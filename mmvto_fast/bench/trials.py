@@ -10,9 +10,9 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.bench.rows import is_ours
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
-from mmvto_fast.measure.environment import free_bytes
+from mmvto_fast.environment import free_bytes
 from mmvto_fast.ops import BACKENDS
 
 FORWARD, BACKWARD, BOTH = PASSES = ("forward", "backward", "forward+backward")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from mmvto_fast.cli import options
-from mmvto_fast.measure.environment import default_device
+from mmvto_fast.environment import default_device
 
 _OP = typer.Argument(help="film_group_norm, garment_cross_attention or kv_concat_attention.")
 _SHAPE = typer.Option(help="x as NxCxHxW, with any number of spatial sizes; or q as BxLxHxD, in either layout.")

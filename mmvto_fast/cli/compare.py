@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mmvto_fast.cli import options
-from mmvto_fast.measure.environment import default_device, environment
+from mmvto_fast.environment import default_device, environment
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.nn.execution import Execution

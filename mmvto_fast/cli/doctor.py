@@ -12,7 +12,7 @@ from mmvto_fast.cli import options
 from mmvto_fast.doctor import report, tuning
 from mmvto_fast.doctor.trials import Contender, Result, run_trial
 from mmvto_fast.doctor.workloads import Workload, model_workloads
-from mmvto_fast.measure.environment import default_device, environment
+from mmvto_fast.environment import default_device, environment
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops import auto_table
 from mmvto_fast.ops.dispatch import overriding

@@ -56,7 +56,7 @@ def sample(
     from mmvto_fast.data.results import DESCRIPTION_FILE, MAX_COUNT, ONE_PERSON
     from mmvto_fast.data.sources.opening import PROCEDURAL
     from mmvto_fast.diffusion.sampling import check_seeds
-    from mmvto_fast.measure.environment import environment
+    from mmvto_fast.environment import environment
     from mmvto_fast.model.storage import training_data
     from mmvto_fast.training.recipe import default_micro_batch
     from mmvto_fast.tryon import PersonFeatures, Sampling, TryOnPipeline, output

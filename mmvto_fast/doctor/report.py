@@ -15,7 +15,7 @@ from rich.table import Table
 
 from mmvto_fast.doctor.trials import Result, contenders, run_trial
 from mmvto_fast.doctor.workloads import Workload, model_workloads
-from mmvto_fast.measure.environment import environment
+from mmvto_fast.environment import environment
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops.attention.flash_attn import PACKAGES
 from mmvto_fast.ops.auto_table import OVERRIDE_VARIABLE

@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 
+from mmvto_fast.bench.check import Accuracy, measure_accuracy
+from mmvto_fast.bench.timing import median_seconds, seconds_per_call
 from mmvto_fast.doctor.isolation import ChildFailedError, call_isolated
 from mmvto_fast.doctor.workloads import Workload
-from mmvto_fast.measure.accuracy import Accuracy, measure_accuracy
-from mmvto_fast.measure.timing import median_seconds, seconds_per_call
 from mmvto_fast.ops import BACKENDS, auto_table
 from mmvto_fast.ops.attention.sdpa import GPU_KERNELS
 from mmvto_fast.ops.dispatch import overriding

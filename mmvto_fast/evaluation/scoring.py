@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from mmvto_fast.data.errors import DataError, first_few
+from mmvto_fast.environment import default_device, environment
 from mmvto_fast.evaluation import distances, networks
 from mmvto_fast.evaluation.pairs import Pairs
 from mmvto_fast.evaluation.weights import ALEXNET, INCEPTION, WeightFile, find_weights
 from mmvto_fast.formats import Format, brief, read_json
-from mmvto_fast.measure.environment import default_device, environment
 from mmvto_fast.publishing import Output, claimed_file
 
 SCORES_FORMAT = Format(1)

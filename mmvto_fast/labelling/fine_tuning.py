@@ -14,11 +14,11 @@ import torch
 from PIL import Image
 
 from mmvto_fast.data.layout.questions import Layout
+from mmvto_fast.environment import environment
 from mmvto_fast.formats import check_count
 from mmvto_fast.labelling.accuracy import ALL, held_out_accuracy, majority_accuracy
 from mmvto_fast.labelling.labeller import MAX_BATCH, Labeller
 from mmvto_fast.labelling.samples import OnFault, Sample, Samples, batched, readable
-from mmvto_fast.measure.environment import environment
 
 ADAPTER_RANK = 16
 WARMUP_SHARE = 0.1  # of the steps; the learning rate then falls linearly

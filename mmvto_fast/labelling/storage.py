@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from mmvto_fast.environment import default_device
 from mmvto_fast.formats import Format, brief, check_count, read_json, reading, shortened
 from mmvto_fast.labelling.labeller import MAX_SIDE, Labeller
-from mmvto_fast.measure.environment import default_device
 from mmvto_fast.model.precision import resolve_precision
 
 FORMAT = Format()

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmvto_fast.bench.memory import measure_pass
+from mmvto_fast.bench.timing import seconds_per_call
 from mmvto_fast.data import Procedural, collate
 from mmvto_fast.diffusion.loss import diffusion_loss
-from mmvto_fast.measure.memory import measure_pass
-from mmvto_fast.measure.synthetic import randomize
-from mmvto_fast.measure.timing import seconds_per_call
 from mmvto_fast.model.conditions import GARMENT_KINDS, Conditions
 from mmvto_fast.model.config import PRESETS, UDiTConfig
 from mmvto_fast.model.precision import autocast
+from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.training.optimizer import make_optimizer
 from mmvto_fast.training.plan import Setup, plan_step

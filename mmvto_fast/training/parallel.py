@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mmvto_fast.diffusion.loss import diffusion_loss
-from mmvto_fast.measure.synthetic import random_batch
 from mmvto_fast.model.precision import autocast
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.blocks import DiTBlock, ResBlock
 from mmvto_fast.training.ranks import Ranks

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from mmvto_fast.measure.counting import PassCount, count_pass
+from mmvto_fast.bench.counting import PassCount, count_pass
 from mmvto_fast.model.conditions import GARMENT_KINDS
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mmvto_fast.measure.environment import default_device
+from mmvto_fast.environment import default_device
 
 Result = TypeVar("Result")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from mmvto_fast.data import ExampleDataset
-from mmvto_fast.measure.environment import environment
+from mmvto_fast.environment import environment
 from mmvto_fast.model import storage
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision

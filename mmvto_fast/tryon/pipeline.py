@@ -17,7 +17,7 @@ from mmvto_fast.data.sources.subjects import Garment, Person, open_garment, open
 from mmvto_fast.diffusion.guidance import Velocity, called_velocity, guided_velocity
 from mmvto_fast.diffusion.replay import Replayed
 from mmvto_fast.diffusion.sampling import Sampling, sample_images
-from mmvto_fast.measure.environment import default_device
+from mmvto_fast.environment import default_device
 from mmvto_fast.model import storage
 from mmvto_fast.model.conditions import GARMENT_KINDS, Conditions
 from mmvto_fast.model.frozen import fingerprint, frozen_copy

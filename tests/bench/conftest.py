@@ -1,7 +1,6 @@
 import pytest
 
-from mmvto_fast.bench import recording
-from mmvto_fast.measure import timing
+from mmvto_fast.bench import recording, timing
 
 
 @pytest.fixture(autouse=True)

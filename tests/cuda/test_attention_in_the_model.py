@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mmvto_fast.measure.accuracy import relative_error
-from mmvto_fast.measure.synthetic import randomize
+from mmvto_fast.bench.check import relative_error
+from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.nn.blocks import Context, DiTBlock
 from tests.support.devices import HAS_GPU
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.ops.attention import joined_attention, packed_garment_attention
 from tests.ops.attention_cases import (
     assert_attention_right,

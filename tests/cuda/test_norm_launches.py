@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmvto_fast import _C, film_group_norm
-from mmvto_fast.measure.accuracy import relative_error
+from mmvto_fast.bench.check import relative_error
 from mmvto_fast.ops.norm import native
 from mmvto_fast.ops.norm.reference import film_group_norm_formula
 from tests.cuda.emulated import stream_of

@@ -3,8 +3,8 @@
 import torch
 
 import mmvto_fast as mf
-from mmvto_fast.measure.accuracy import relative_error
-from mmvto_fast.measure.synthetic import random_batch, randomize
+from mmvto_fast.bench.check import relative_error
+from mmvto_fast.model.synthetic import random_batch, randomize
 from tests.support.devices import DEVICE
 
 CONFIG = mf.UDiTConfig(widths=(8, 16), blocks=(2, 2), dit_depth=2, dit_width=64, heads=2, embedding_width=16)

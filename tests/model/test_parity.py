@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mmvto_fast as mf
-from mmvto_fast.measure.accuracy import judge, require_accuracy
-from mmvto_fast.measure.synthetic import random_batch
+from mmvto_fast.bench.check import judge, require_accuracy
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
 from tests.model.common import RESOLUTION, assert_same, mixed_batch, random_model, results
 from tests.support.devices import DEVICE, backends

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import mmvto_fast as mf
-from mmvto_fast.measure.synthetic import random_batch
 from mmvto_fast.model.encodings import with_heat_maps, with_heat_maps_formula
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.nn.blocks import ResBlock
 from tests.model.common import CONFIG, RESOLUTION, mixed_batch, random_model
 

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from benchmarks.diffusers_models import MODELS, build, inputs_for
 from mmvto_fast import accelerate
-from mmvto_fast.measure.synthetic import randomize
+from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.patching import diffusers_block
 from tests.nn import twins as t
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mmvto_fast.measure.synthetic import randomize
+from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.nn import DiTBlock, FiLMGroupNorm, GarmentCrossAttention, KVConcatAttention, ResBlock, dit_context
 from tests.model.common import assert_same
 from tests.nn.twins import randn, results

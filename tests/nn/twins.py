@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmvto_fast import accelerate
-from mmvto_fast.measure.accuracy import judge, relative_error, require_accuracy
-from mmvto_fast.measure.synthetic import randomize
+from mmvto_fast.bench.check import judge, relative_error, require_accuracy
+from mmvto_fast.model.synthetic import randomize
 from tests.support.devices import DEVICE
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}

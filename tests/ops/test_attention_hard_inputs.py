@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.ops.attention import joined_attention
 from tests.ops.attention_cases import (
     ABSENT,

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import mmvto_fast as mf
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.ops import BACKENDS
 from mmvto_fast.ops.conv.reference import norm_conv_formula
 from mmvto_fast.ops.norm.api import NORM, add_forward

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import mmvto_fast as mf
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, judge, relative_error, require_accuracy
+from mmvto_fast.bench.check import ERROR_LIMITS, judge, relative_error, require_accuracy
 from mmvto_fast.ops.conv.passes import accumulating_in_place
 from mmvto_fast.ops.conv.reference import conv_formula, norm_conv_formula
 from tests.ops.conv_cases import (

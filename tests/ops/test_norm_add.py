@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.ops.norm.api import add_with_moments
 from tests.ops.norm_cases import LAYOUTS, norm_inputs
 from tests.support.devices import DTYPES

@@ -8,7 +8,7 @@ import torch
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 from mmvto_fast import film_group_norm
-from mmvto_fast.measure.accuracy import ERROR_LIMITS, relative_error
+from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from tests.support.devices import HAS_GPU
 
 SAMPLE = (16, 32, 32)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmvto_fast import film_group_norm
-from mmvto_fast.measure.accuracy import relative_error
+from mmvto_fast.bench.check import relative_error
 from tests.ops.norm_cases import FUSED_BACKENDS, LAYOUTS, PARAMETERS, assert_norm_right, norm_inputs
 from tests.support.devices import DTYPES, HAS_GPU
 

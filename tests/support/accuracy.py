@@ -1,4 +1,4 @@
-from mmvto_fast.measure.accuracy import measure_accuracy, require_accuracy
+from mmvto_fast.bench.check import measure_accuracy, require_accuracy
 
 
 def assert_right(candidate, formula, inputs, **options):

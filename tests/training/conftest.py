@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mmvto_fast import UDiT, UDiTConfig
-from mmvto_fast.measure.synthetic import randomize
+from mmvto_fast.model.synthetic import randomize
 from tests.training.launching import Launch
 
 RECIPE = """

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmvto_fast.measure.synthetic import random_batch
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.training import draws
 from mmvto_fast.training.loader import micro_batch_positions
 from mmvto_fast.training.ranks import Ranks

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.utils import _to_kwargs
 
 from mmvto_fast import UDiT, diffusion_loss
-from mmvto_fast.measure.synthetic import random_batch
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.training import draws, learner, parallel
 from tests.training.launching import TIMEOUT, Launch, assert_same_run, assert_same_to_rounding, free_port, rows
 

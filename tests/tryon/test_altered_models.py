@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.utils import parametrizations, prune
 
+from mmvto_fast.bench.check import relative_error
 from mmvto_fast.data import Procedural
 from mmvto_fast.diffusion.guidance import guided
-from mmvto_fast.measure.accuracy import relative_error
 from mmvto_fast.model.frozen import fingerprint
 from mmvto_fast.training.finetune import FeatureTuner, Tuning, finetune_person
 from mmvto_fast.tryon import TryOnPipeline

@@ -9,13 +9,13 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mmvto_fast as mf
+from mmvto_fast.bench.check import relative_error
 from mmvto_fast.data import Layout, Procedural, collate
 from mmvto_fast.data.preprocess import framed
 from mmvto_fast.data.preprocess.masks import dilated
 from mmvto_fast.data.preprocess.parsing import parse_try_on
 from mmvto_fast.data.preprocess.photos import GARMENT_PARTS
 from mmvto_fast.data.sources.subjects import open_person
-from mmvto_fast.measure.accuracy import relative_error
 from mmvto_fast.training import synthetic_pairs
 from mmvto_fast.training.finetune import FeatureTuner, Tuning
 from mmvto_fast.tryon import PersonFeatures, Sampling, TryOnPipeline

@@ -8,12 +8,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mmvto_fast as mf
+from benchmarks.plain_guidance import plain_velocity
+from mmvto_fast.bench.check import relative_error
+from mmvto_fast.bench.counting import count_flops, fake_model
 from mmvto_fast.diffusion.guidance import guided_velocity
 from mmvto_fast.diffusion.samplers import SAMPLERS
 from mmvto_fast.diffusion.sampling import sample_images
-from mmvto_fast.measure.accuracy import relative_error
-from mmvto_fast.measure.counting import count_flops, fake_model
-from mmvto_fast.measure.plain_guidance import plain_velocity
 from mmvto_fast.model.frozen import fingerprint, frozen_copy
 from mmvto_fast.tryon import Sampling, TryOnPipeline
 from tests.model.common import CONFIG, RESOLUTION, mixed_batch, random_model

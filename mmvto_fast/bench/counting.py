@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from mmvto_fast.diffusion.loss import diffusion_loss
-from mmvto_fast.measure.synthetic import random_batch
 from mmvto_fast.model.conditions import Conditions
 from mmvto_fast.model.config import UDiTConfig
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.ops import costs
 from mmvto_fast.ops.conv import library as convs

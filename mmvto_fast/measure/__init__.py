@@ -1,1 +1,0 @@
-"""Measuring error, time and memory, shared by the commands, the benchmarks and the tests."""
