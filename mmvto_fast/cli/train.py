@@ -8,17 +8,18 @@ from typing import Annotated
 import typer
 
 from mmvto_fast.cli import options
+from mmvto_fast.formats import brief
 
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_duration(text: str) -> float:
     """In seconds."""
-    if match := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+    if match := re.fullmatch(r"(\d{1,9}):([0-5]\d):([0-5]\d)", text):
         return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text):
+    if match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([smhd]?)", text):
         return float(match[1]) * _UNIT_SECONDS[match[2]]
-    raise ValueError(f"--max-time must be like 90s, 45m, 3.5h, 2d or 3:30:00, got {text!r}")
+    raise ValueError(f"--max-time must be like 90s, 45m, 3.5h, 2d or 3:30:00, got {brief(text)}")
 
 
 def train(
@@ -40,6 +41,7 @@ def train(
     optimizer: Annotated[str | None, options.OPTIMIZER] = None,
     learning_rate: Annotated[float | None, typer.Option(help="After the warm-up.")] = None,
     warmup_steps: Annotated[int | None, typer.Option(help="By default a tenth of the run, up to 10,000.")] = None,
+    warmup_each_stage: Annotated[bool | None, typer.Option(help="Warm up anew in every stage.")] = None,
     clip: Annotated[float | None, typer.Option(help="The largest norm of the gradients.")] = None,
     ema: Annotated[str | None, options.EMA] = None,
     ema_decay: Annotated[float | None, typer.Option(help="The average's decay a step.")] = None,
@@ -78,7 +80,7 @@ def train(
     flags = {key: value for key, value in context.params.items() if key in settings.RECIPE_KEYS}
     out = out.expanduser()
     stored = run_folder.stored_settings(out) if resume else {}
-    base = {**stored, **(settings.read_recipe(recipe) if recipe else {})}
+    base = settings.read_recipe(recipe, stored) if recipe else stored
     with join_ranks() as ranks:
         chosen = settings.make_recipe(ranks.device, base, flags, resolutions, steps or ())
         if memory is not None:

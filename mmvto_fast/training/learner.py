@@ -1,24 +1,52 @@
 """The state that training changes: the weights, the optimiser and the moving average."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmvto_fast.diffusion.loss import diffusion_loss
 from mmvto_fast.model import storage
+from mmvto_fast.model.conditions import GARMENT_KINDS, LAYOUT_ANSWER_COUNTS
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import autocast
+from mmvto_fast.model.trained_on import TrainedOn
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.training import draws
 from mmvto_fast.training.ema import MovingAverage
 from mmvto_fast.training.loader import Loaded
 from mmvto_fast.training.optimizer import make_optimizer, optimizer_tensors, set_learning_rate
-from mmvto_fast.training.parallel import compile_blocks, distribute, whole
+from mmvto_fast.training.parallel import compile_blocks, distribute, stand_in_loss, whole
 from mmvto_fast.training.ranks import Ranks
 from mmvto_fast.training.recipe import Recipe
-from mmvto_fast.training.step import accumulate_gradients, update_if_finite
+from mmvto_fast.training.step import accumulate_gradients
+
+# The targets are of the order of 1, and so is an untrained model's loss. Above this, the weights are ruined.
+MAX_LOSS = 1e4
+
+
+def is_sound(loss: float, gradient_norm: float) -> bool:
+    return loss <= MAX_LOSS and math.isfinite(gradient_norm)
+
+
+class Gradients(NamedTuple):
+    """What one rank knows after a step's backward passes. The tensors are on the device."""
+
+    loss: Tensor
+    norm: Tensor
+    seen: Tensor  # 1 for each garment kind, then each question's answers, that the model was given
+    faults: list[str]  # of the samples that were replaced
+    failure: str | None  # why the loader gave no batch, in which case the gradients mean nothing
+
+
+def as_trained_on(seen: Tensor) -> TrainedOn:
+    kinds, *answers = (
+        part.nonzero()[:, 0].tolist() for part in seen.split([len(GARMENT_KINDS), *LAYOUT_ANSWER_COUNTS])
+    )
+    return TrainedOn(frozenset(GARMENT_KINDS[kind] for kind in kinds), tuple(map(frozenset, answers)))
 
 
 class Learner:
@@ -27,35 +55,44 @@ class Learner:
     def __init__(self, config: UDiTConfig, recipe: Recipe, ranks: Ranks, initial_weights: str | None) -> None:
         self._recipe, self._ranks = recipe, ranks
         torch.manual_seed(draws.hashed(recipe.seed, "weights"))
-        self._udit = UDiT(config, recipe.backend, recipe.recompute)
+        self.udit = UDiT(config, recipe.backend, recipe.recompute)
         if initial_weights is not None:
-            self._udit.load_state_dict(storage.read_weights(initial_weights, self._udit.state_dict(), "cpu"))
-        self.model = distribute(self._udit, recipe.parallel, ranks, recipe.precision)
+            self.udit.load_state_dict(storage.read_weights(initial_weights, self.udit.state_dict(), "cpu"))
+        self.model = distribute(self.udit, recipe.parallel, ranks, recipe.precision)
         if recipe.compile:
-            compile_blocks(self._udit)
-        self._parameters = dict(self._udit.named_parameters())
+            compile_blocks(self.udit)
+        self._parameters = dict(self.udit.named_parameters())
         self._optimizer = make_optimizer(self._parameters.values(), recipe.optimizer, recipe.learning_rate)
         self._average = None
         if recipe.ema != "off":
             self._average = MovingAverage(self._parameters, recipe.ema_decay, on_host=recipe.ema == "host")
+        self._latest: tuple[range, Loaded] | None = None
+        self._seen_offsets = torch.tensor([len(GARMENT_KINDS), *LAYOUT_ANSWER_COUNTS[:-1]]).cumsum(0).to(ranks.device)
 
-    def gradients(
-        self, step: int, micro_batches: list[range], loaded: Iterator[Loaded]
-    ) -> tuple[Tensor, Tensor, list[str]]:
-        """This rank's mean loss and the gradients' norm, on the device, and the faults of replaced samples."""
-        recipe, device, faults = self._recipe, self._ranks.device, []
+    def gradients(self, step: int, micro_batches: list[range], loaded: Iterator[Loaded]) -> Gradients:
+        recipe, device = self._recipe, self._ranks.device
+        faults: list[str] = []
+        failures: list[str] = []
+        seen = torch.zeros(len(GARMENT_KINDS) + sum(LAYOUT_ANSWER_COUNTS), device=device)
 
         def loss(positions: range) -> Tensor:
-            batch, new_faults = next(loaded)
+            batch, new_faults = item = next(loaded)
+            if batch is None:
+                failures.extend(new_faults)
+                return stand_in_loss(self.model, self.udit.config, device)
             faults.extend(new_faults)
+            self._latest = positions, item
             images, conditions = batch.to(device)
             layout = draws.hidden_answers(recipe.seed, step, positions, conditions.layout, recipe.layout_dropout)
             conditions = conditions._replace(layout=layout)
+            conditions = draws.dropped(recipe.seed, step, positions, conditions, recipe.condition_dropout)
+            seen.index_fill_(0, conditions.present.any(0).nonzero()[:, 0].to(device, non_blocking=True), 1)
+            seen.index_fill_(0, (conditions.layout + self._seen_offsets).flatten(), 1)
             t = draws.times(recipe.seed, step, positions, recipe.batch_size, recipe.time_shift)
             return diffusion_loss(
                 self.model,
                 images,
-                draws.dropped(recipe.seed, step, positions, conditions, recipe.condition_dropout),
+                conditions,
                 space=recipe.loss,
                 t=t.to(device, non_blocking=True),
                 noise=draws.noise(recipe.seed, step, positions, images),
@@ -63,15 +100,21 @@ class Learner:
 
         samples = sum(map(len, micro_batches))
         losses = [(len(positions) / samples, partial(loss, positions)) for positions in micro_batches]
-        return *accumulate_gradients(self.model, losses, recipe.precision, recipe.clip), faults
+        total, norm = accumulate_gradients(self.model, losses, recipe.precision, recipe.clip)
+        return Gradients(total, norm, seen, faults, failures[0] if failures else None)
 
-    def update(self, step: int, gradient_norm: float) -> bool:
-        """Returns False, with nothing changed, if the gradients are not finite."""
+    def passes_trial(self, step: int) -> bool:
+        """Whether the latest micro-batch, with the noise of `step`, is sound on every rank. No weight changes."""
+        assert self._latest is not None
+        positions, item = self._latest
+        trial = self.gradients(step, [positions], iter([item]))
+        return is_sound(*self._ranks.gather(torch.stack([trial.loss, trial.norm])).mean(0).tolist())
+
+    def update(self, step: int) -> None:
         set_learning_rate(self._optimizer, self._recipe.learning_rate_at(step))
-        updated = update_if_finite(self._optimizer, gradient_norm)
-        if updated and self._average:
+        self._optimizer.step()
+        if self._average:
             self._average.update(step)
-        return updated
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the state by name, to save or to load into."""
@@ -93,4 +136,4 @@ class Learner:
 
     def backends(self, resolution: tuple[int, int], micro_batch: int) -> dict[str, str]:
         with autocast(self._recipe.precision, self._ranks.device):
-            return self._udit.backends(resolution, micro_batch)
+            return self.udit.backends(resolution, micro_batch)

@@ -1,6 +1,8 @@
 """Reads the samples that a rank needs, in order, and puts another in the place of one that is corrupt."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import nullcontext
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from mmvto_fast.data import Batch, DataError, Example, ExampleDataset, collate
 from mmvto_fast.training.draws import hashed
 from mmvto_fast.training.ranks import Ranks
-from mmvto_fast.training.signals import blocked_signals, obey_only_parent
+from mmvto_fast.training.signals import obey_only_parent, starting_workers
 
 SUBSTITUTES = 16  # to try for one sample before giving up on the data
 
@@ -20,8 +22,8 @@ class Request(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    batch: Batch
-    faults: list[str]  # one for each sample that was replaced
+    batch: Batch | None
+    faults: list[str]  # one for each sample that was replaced; without a batch, why there is none
 
 
 def micro_batch_positions(batch_size: int, micro_batch: int, ranks: Ranks) -> list[range]:
@@ -35,8 +37,8 @@ def micro_batch_positions(batch_size: int, micro_batch: int, ranks: Ranks) -> li
 
 def load(
     dataset: ExampleDataset, requests: Iterable[list[Request]], workers: int, device: torch.device
-) -> Iterator[Loaded]:
-    """One batch for each list of requests."""
+) -> Generator[Loaded, None, None]:
+    """One batch for each list of requests. From a failure on there is none, so that the ranks can stop together."""
     loader = DataLoader(
         _Tolerant(dataset),
         batch_sampler=requests,
@@ -46,8 +48,19 @@ def load(
         worker_init_fn=obey_only_parent,
         multiprocessing_context="fork" if workers else None,
     )
-    with blocked_signals():
-        return map(_raise_if_error, iter(loader))
+    try:
+        with starting_workers() if workers else nullcontext():
+            results = iter(loader)
+        for result in results:
+            if result.batch is None:
+                break
+            yield result
+        else:
+            return
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__  # a worker's comes with its traceback
+        result = Loaded(None, [f"the data loader failed: {cause}"])
+    yield from repeat(result)
 
 
 class _Tolerant(Dataset[tuple[Example | None, str | None]]):
@@ -67,17 +80,10 @@ class _Tolerant(Dataset[tuple[Example | None, str | None]]):
         return None, fault
 
 
-def _collate(samples: Sequence[tuple[Example | None, str | None]]) -> Loaded | DataError:
-    """Returns an error instead of raising it, which would wrap the message in a worker's traceback."""
+def _collate(samples: Sequence[tuple[Example | None, str | None]]) -> Loaded:
     examples = []
     for example, fault in samples:
         if example is None:
-            return DataError(f"{fault}; the {SUBSTITUTES} samples tried in its place are bad too: run check-data")
+            return Loaded(None, [f"{fault}; the {SUBSTITUTES} samples tried in its place are bad too: run check-data"])
         examples.append(example)
     return Loaded(collate(examples), [fault for _, fault in samples if fault])
-
-
-def _raise_if_error(result: Loaded | DataError) -> Loaded:
-    if isinstance(result, DataError):
-        raise result
-    return result

@@ -5,22 +5,28 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from mmvto_fast.data import ExampleDataset, NoSuchSplit, open_dataset
-from mmvto_fast.training import draws
+from mmvto_fast.formats import shortened
+from mmvto_fast.model import storage
+from mmvto_fast.model.config import UDiTConfig
+from mmvto_fast.training import draws, run_folder
 from mmvto_fast.training.held_out import HELD_OUT_TIMES, held_out_loss
+from mmvto_fast.training.learner import as_trained_on, is_sound
 from mmvto_fast.training.loader import Loaded, Request, load, micro_batch_positions
 from mmvto_fast.training.memory_advice import advising_on_memory
 from mmvto_fast.training.ranks import Ranks
-from mmvto_fast.training.recipe import Recipe, Stage
+from mmvto_fast.training.recipe import MAX_MICRO_BATCH_PIXELS, Recipe, Stage
+from mmvto_fast.training.rescue import saving_on_failure
 from mmvto_fast.training.run import Run
+from mmvto_fast.training.settings import model_config
 from mmvto_fast.training.signals import caught_signals
 from mmvto_fast.training.watching import peak_memory_gib, say, traced
 
@@ -51,32 +57,54 @@ def train(
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     # Whatever can be wrong with the input is found before the folder is made.
-    micro_batch_positions(recipe.batch_size, 1, ranks)
+    config = ranks.on_leader(lambda: _model_config(recipe, out))
+    for stage in recipe.stages:
+        config.check_resolution(*stage.resolution)
+        samples = len(micro_batch_positions(recipe.batch_size, recipe.micro_batch_in(stage), ranks)[0])
+        if samples * math.prod(stage.resolution) > MAX_MICRO_BATCH_PIXELS:
+            raise ValueError(
+                f"a micro-batch must have at most {MAX_MICRO_BATCH_PIXELS:,} pixels, got {samples} samples at "
+                f"{stage.height}x{stage.width}; lower --micro-batch"
+            )
     if recipe.tensorboard and not find_spec("tensorboard"):
         raise ValueError("--tensorboard needs TensorBoard: pip install 'mmvto_fast[tensorboard]'")
-    data = [_open_data(recipe, stage) for stage in recipe.stages]
+    data = [_open_data(recipe, stage, ranks) for stage in recipe.stages]
     with ExitStack() as resources:
         signals = resources.enter_context(caught_signals())
         with advising_on_memory(recipe, recipe.stages[0], ranks):
-            run = Run(recipe, out, ranks, resume, len(data[0].training), resources)
+            run = Run(config, recipe, out, ranks, resume, len(data[0].training), resources)
         last = min(recipe.steps, stop_at or recipe.steps)
         traced_step = min(run.position.step + PROFILED_STEP, last) if profile and ranks.is_leader else None
-        return _Loop(run, signals, deadline, last, traced_step).run_stages(data)
+        with saving_on_failure(run):
+            return _Loop(run, signals, deadline, last, traced_step).run_stages(data)
+
+
+def _model_config(recipe: Recipe, out: Path) -> UDiTConfig:
+    """A run that has saved no longer needs the folder of its first weights."""
+    if any((out / run_folder.CHECKPOINTS_FOLDER).glob("step-*")):
+        return storage.read_config(out)
+    return model_config(recipe.preset, recipe.checkpoint)
 
 
 class _Data(NamedTuple):
     training: ExampleDataset
     held_out: ExampleDataset | None = None
+    remark: str | None = None  # on why there is no held-out loss
 
 
-def _open_data(recipe: Recipe, stage: Stage) -> _Data:
+def _open_data(recipe: Recipe, stage: Stage, ranks: Ranks) -> _Data:
     training = open_dataset(recipe.data, stage.resolution, "train", recipe.seed)
     if not recipe.held_out_samples:
         return _Data(training)
+    held_out = remark = None
     try:
-        return _Data(training, open_dataset(recipe.data, stage.resolution, "test_paired"))
+        held_out = open_dataset(recipe.data, stage.resolution, "test_paired")
     except NoSuchSplit:
-        return _Data(training)
+        remark = "the data has no test_paired split, so there is no held-out loss"
+    except (ValueError, OSError) as error:
+        remark = f"warning: there is no held-out loss: {shortened(str(error))}"
+    remark = next(filter(None, ranks.on_each(lambda: remark)), None)
+    return _Data(training, None if remark else held_out, remark)
 
 
 class _Report(NamedTuple):
@@ -89,6 +117,7 @@ class _Report(NamedTuple):
     signal: float
     out_of_time: float
     save_is_due: float
+    loader_failed: float
 
 
 class _Loop:
@@ -96,15 +125,18 @@ class _Loop:
         self.run, self.recipe, self.ranks = run, run.recipe, run.ranks
         self.signals, self.deadline, self.last, self.traced_step = signals, deadline, last, traced_step
         self.last_save = time.monotonic()
+        self.save_is_owed = False
         self.samples = self.bad_samples = 0
         self.known_faults: set[str] = set()
 
     def run_stages(self, data: list[_Data]) -> Outcome:
         for number, (stage, steps) in enumerate(self.recipe.schedule(), 1):
-            remaining = range(max(steps.start, self.run.position.step + 1), min(steps.stop, self.last + 1))
+            remaining = range(max(steps.start, self.run.position.step + 1), steps.stop)
             with advising_on_memory(self.recipe, stage, self.ranks):
-                if remaining and (
-                    outcome := self._run_stage(number, stage, data[number - 1], remaining, end=steps[-1])
+                if (
+                    remaining
+                    and not self._has_arrived()
+                    and (outcome := self._run_stage(number, stage, data[number - 1], remaining, end=steps[-1]))
                 ):
                     return outcome
         return Outcome(self.run.position.step)
@@ -112,34 +144,70 @@ class _Loop:
     def _run_stage(self, number: int, stage: Stage, data: _Data, steps: range, end: int) -> Outcome | None:
         """Returns an outcome if the run is to stop early."""
         recipe, run = self.recipe, self.run
-        dataset, held_out = data
+        dataset, held_out, remark = data
         micro_batches = micro_batch_positions(recipe.batch_size, recipe.micro_batch_in(stage), self.ranks)
         run.announce_stage(number, stage, micro_batches)
-        if recipe.held_out_samples and not held_out:
-            run.say("the data has no test_paired split, so there is no held-out loss")
-        loaded = load(dataset, self._requests(steps, micro_batches, len(dataset)), self._workers(), self.ranks.device)
-        for step in steps:
-            with traced(run.folder / f"trace-{step}.json") if step == self.traced_step else nullcontext():
-                report, row = self._step(step, number, micro_batches, loaded)
-            stops = report.signal or report.out_of_time
-            if held_out and (step % recipe.held_out_every == 0 or step == end):
-                row |= self._held_out_row(held_out)
-            run.record(row)
-            self._check_skipped_steps()
-            data_is_bad = self.bad_samples >= max(MANY_BAD_SAMPLES, LARGE_BAD_SHARE * self.samples)
-            if step == end < recipe.steps:
-                run.export(run.folder / f"stage-{number}")
-            if stops or data_is_bad or report.save_is_due or step == steps[-1]:
-                run.save()
-                self.last_save = time.monotonic()
-            if data_is_bad:
-                raise ValueError(f"{self.bad_samples} of {self.samples} samples were bad; run check-data, then resume")
-            if stops:
-                run.say(f"stopped by {signal.Signals(int(report.signal)).name if report.signal else '--max-time'}")
-                return Outcome(step, int(report.signal))
-            if recipe.sheet_samples and (step % recipe.sheet_every == 0 or step == end):
-                run.write_sheet(held_out or dataset)
+        if remark:
+            run.say(remark)
+        requests = self._requests(steps, micro_batches, len(dataset))
+        with closing(load(dataset, requests, self._workers(), self.ranks.device)) as loaded:
+            for step in steps:
+                with traced(run.folder / f"trace-{step}.json") if step == self.traced_step else nullcontext():
+                    report, row = self._step(step, number, micro_batches, loaded)
+                try:
+                    if held_out and (step % recipe.held_out_every == 0 or step == end):
+                        row |= self._held_out_row(held_out)
+                finally:
+                    run.record(row)
+                data_is_bad = self.bad_samples >= max(MANY_BAD_SAMPLES, LARGE_BAD_SHARE * self.samples)
+                stops = report.signal or report.out_of_time
+                self.save_is_owed |= bool(stops or data_is_bad or report.save_is_due or step in (end, self.last))
+                self._save_if_owed(number, ends_stage=step == end)
+                if self.save_is_owed or (run.position.skipped_in_a_row and step != end):
+                    continue  # a stop waits too, for a sound step or for the divergence to end the run
+                if data_is_bad:
+                    raise ValueError(
+                        f"{self.bad_samples} of {self.samples} samples were bad; run check-data, then resume"
+                    )
+                if stops:
+                    run.say(f"stopped by {signal.Signals(int(report.signal)).name if report.signal else '--max-time'}")
+                    return Outcome(step, int(report.signal))
+                if recipe.sheet_samples and (step % recipe.sheet_every == 0 or step == end):
+                    run.write_sheet(held_out or dataset)
+                if self._has_arrived():
+                    break
         return None
+
+    def _has_arrived(self) -> bool:
+        return self.run.saved_step >= self.last
+
+    def _save_if_owed(self, stage_number: int, ends_stage: bool) -> None:
+        """A save waits out skipped steps. At the end of a stage no step follows, so the trial pass alone decides."""
+        recipe, run, position = self.recipe, self.run, self.run.position
+        skipped = position.skipped_in_a_row
+        if skipped >= recipe.max_skipped_steps:
+            self._diverged(f"the gradients were not finite, or the loss had exploded, in {skipped} steps in a row")
+        if not self.save_is_owed or (skipped and not ends_stage):
+            return
+        if run.passes_trial():
+            if ends_stage and position.step < recipe.steps:  # first, as a resumed run would not come back to it
+                run.export(run.folder / f"stage-{stage_number}")
+            run.save(self.ranks)
+            self.last_save, self.save_is_owed = time.monotonic(), False
+        elif position.step == recipe.steps or run.failed_trials >= recipe.max_skipped_steps:
+            self._diverged("the weights diverged")
+
+    def _diverged(self, symptom: str) -> NoReturn:
+        """The advice must work, so the checkpoint that it resumes from must be one that can train."""
+        run, recipe = self.run, self.recipe
+        step, resumed, is_hopeless = run.position.step, *run.fall_back()
+        slower = f"a lower --learning-rate than {recipe.learning_rate:g}"
+        advice = f"resume with {slower}, which {f'goes on from step {resumed}' if resumed else 'starts afresh'}"
+        if is_hopeless:
+            advice = f"no checkpoint gives a sound step, so start again in another --out with {slower}"
+        if run.precision != "fp32":
+            advice += "; if bf16 is the cause, resume with --precision fp32"
+        raise ValueError(f"{symptom}, up to step {step}; {advice}")
 
     def _requests(self, steps: range, micro_batches: list[range], length: int) -> Iterator[list[Request]]:
         for step in steps:
@@ -156,20 +224,26 @@ class _Loop:
     def _step(
         self, step: int, stage_number: int, micro_batches: list[range], loaded: Iterator[Loaded]
     ) -> tuple[_Report, dict[str, Any]]:
-        recipe, position, device, start = self.recipe, self.run.position, self.ranks.device, time.perf_counter()
-        loss, norm, faults = self.run.learner.gradients(step, micro_batches, loaded)
-        self._warn_of(faults)
+        recipe, run, device, start = self.recipe, self.run, self.ranks.device, time.perf_counter()
+        loss, norm, seen, faults, failure = run.learner.gradients(step, micro_batches, loaded)
+        self._warn_of(faults, "skipping a sample")
         now = time.monotonic()
         is_due = now - self.last_save >= 60 * recipe.save_minutes or step % (recipe.save_every or recipe.steps) == 0
-        on_host = [len(faults), peak_memory_gib(device), max(self.signals, default=0), now >= self.deadline, is_due]
-        own = torch.cat([torch.stack([loss, norm]), torch.tensor(on_host).to(device, non_blocking=True)])
-        table = self.ranks.gather(own)  # the step's one wait for the device
-        report = _Report(*table.amax(0).tolist())._replace(
+        requests = max(self.signals, default=0), now >= self.deadline, is_due, failure is not None
+        on_host = torch.tensor([len(faults), peak_memory_gib(device), *requests]).to(device, non_blocking=True)
+        table = self.ranks.gather(torch.cat([torch.stack([loss, norm]), on_host, seen]))  # the step's one wait
+        largest, seen = table.amax(0).split([len(_Report._fields), len(seen)])
+        report = _Report(*largest.tolist())._replace(
             loss=table[:, 0].mean().item(), bad_samples=table[:, 2].sum().item()
         )
-        updated = self.run.learner.update(step, report.gradient_norm)
+        if report.loader_failed:
+            failure = next(filter(None, self.ranks.on_each(lambda: failure)))
+            if run.has_steps_to_save and run.passes_trial():
+                run.save(self.ranks)
+            raise ValueError(failure)
+        updated = is_sound(report.loss, report.gradient_norm)
+        run.finish_step(updated, as_trained_on(seen))
 
-        position.step, position.skipped_in_a_row = step, 0 if updated else position.skipped_in_a_row + 1
         self.samples += recipe.batch_size
         self.bad_samples += int(report.bad_samples)
         seconds = time.perf_counter() - start
@@ -187,26 +261,17 @@ class _Loop:
         }
 
     def _held_out_row(self, dataset: ExampleDataset) -> dict[str, Any]:
-        recipe, model = self.recipe, self.run.learner.model
+        recipe, model = self.recipe, self.run.learner.udit
         losses, faults = held_out_loss(model, dataset, recipe.held_out_samples, recipe.precision, self.ranks)
-        self._warn_of(faults)
+        self._warn_of(faults, "in the held-out loss")
         by_time = {str(t): _finite(loss) for t, loss in zip(HELD_OUT_TIMES, losses, strict=True)}
         return {"held_out_loss": _finite(fmean(losses)), "held_out_by_t": by_time}
 
-    def _warn_of(self, faults: list[str]) -> None:
+    def _warn_of(self, faults: list[str], context: str) -> None:
         for fault in faults:
             if fault not in self.known_faults:
                 self.known_faults.add(fault)
-                say(f"warning: skipping a sample: {fault}")
-
-    def _check_skipped_steps(self) -> None:
-        """Stops without saving: these weights must not push a sound checkpoint out of `keep`."""
-        position = self.run.position
-        if position.skipped_in_a_row >= self.recipe.max_skipped_steps:
-            raise ValueError(
-                f"the gradients were not finite in {position.skipped_in_a_row} steps in a row, up to step "
-                f"{position.step}; resume with a lower --learning-rate or with --precision fp32"
-            )
+                say(f"warning: {context}: {shortened(fault)}")
 
 
 def _finite(value: float) -> float | None:

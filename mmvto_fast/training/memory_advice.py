@@ -14,9 +14,9 @@ from mmvto_fast.training.recipe import Recipe, Stage
 def advising_on_memory(recipe: Recipe, stage: Stage, ranks: Ranks) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         # The CPU's allocator has no error class of its own.
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
         raise ValueError(
             f"out of memory on {ranks.device} at {stage.height}x{stage.width}. "

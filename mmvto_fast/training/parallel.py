@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mmvto_fast.diffusion.loss import diffusion_loss
+from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import autocast
 from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.model.udit import UDiT
@@ -45,6 +46,11 @@ def shard_units(model: UDiT) -> list[nn.Module]:
     return [model.person_encoder, model.garment_encoder, model.image_encoder, *model.dit.blocks, model.decoder]
 
 
+def stand_in_loss(model: nn.Module, config: UDiTConfig, device: torch.device) -> Tensor:
+    """A small pass on noise, by which a rank without data takes part in the collectives."""
+    return diffusion_loss(model, *random_batch([1], (4 * config.stride,) * 2, device))
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -60,9 +66,8 @@ def _replicate(model: UDiT, device: torch.device, precision: str) -> nn.Module:
     replica = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
     # DDP lays its buckets out anew after its first backward pass, and the layout decides the order in which three or
     # more ranks' gradients are summed. Getting that pass over with makes a resumed run round as an unbroken one does.
-    side = 4 * model.config.stride
     with autocast(precision, device):
-        loss = diffusion_loss(replica, *random_batch([1], (side, side), device))
+        loss = stand_in_loss(replica, model.config, device)
     loss.backward()
     return replica
 

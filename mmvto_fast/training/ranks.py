@@ -24,6 +24,8 @@ class Ranks:
     index: int = 0
     count: int = 1
     per_node: int = 1
+    store: dist.Store | None = None
+    group: dist.ProcessGroup | None = None  # in place of the default one
 
     @property
     def is_leader(self) -> bool:
@@ -34,23 +36,38 @@ class Ranks:
         table = values.new_zeros(self.count, len(values))
         table[self.index] = values
         if self.count > 1:
-            dist.all_reduce(table)  # a tree, where an all-gather of a few bytes would go round a ring
+            dist.all_reduce(table, group=self.group)  # a tree, where an all-gather of a few bytes would go round a ring
         return table.cpu()
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
         """Run `action` on rank 0 alone. Every rank gets its result or raises its error, so none is left waiting."""
         if self.count == 1:
             return action()
-        outcome: list[Any] = [None, None]
-        if self.is_leader:
-            try:
-                outcome[0] = action()
-            except (ValueError, OSError) as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+        outcomes = [_attempt(action) if self.is_leader else None]
+        dist.broadcast_object_list(outcomes, group=self.group)
+        return _results(outcomes)[0]
+
+    def on_each(self, action: Callable[[], Result]) -> list[Result]:
+        """Run `action` on every rank. Every rank gets all the results, or raises the first error."""
+        if self.count == 1:
+            return [action()]
+        outcomes = [None] * self.count
+        dist.all_gather_object(outcomes, _attempt(action), group=self.group)
+        return _results(outcomes)
+
+
+def _attempt(action: Callable[[], object]) -> object:
+    try:
+        return action()
+    except (ValueError, OSError) as error:
+        return error
+
+
+def _results(outcomes: list[Any]) -> list[Any]:
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
 
 
 @contextmanager
@@ -64,9 +81,10 @@ def join_ranks() -> Iterator[Ranks]:
         if per_node > torch.cuda.device_count():
             raise ValueError(f"--nproc-per-node is {per_node}, and this node has {torch.cuda.device_count()} GPUs")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl", timeout=PATIENCE, device_id=default_device())
-    else:
-        dist.init_process_group("gloo", timeout=PATIENCE)
-    yield Ranks(default_device(), dist.get_rank(), dist.get_world_size(), per_node)
+    store, index, count = next(dist.rendezvous("env://", timeout=PATIENCE))
+    device = default_device()
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, timeout=PATIENCE, world_size=count, rank=index, store=store, device_id=device_id)
+    yield Ranks(device, index, count, per_node, store)
     # Not after an error: NCCL would wait for collectives that this rank never joins, and torchrun for this rank.
     dist.destroy_process_group()

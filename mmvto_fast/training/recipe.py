@@ -1,12 +1,14 @@
 """Everything that describes a run, as one flat record. `docs/training.md` explains each key."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from mmvto_fast.diffusion.loss import LossSpace
-from mmvto_fast.model.config import PRESETS
+from mmvto_fast.formats import brief
+from mmvto_fast.model.config import MAX_SIDE, PRESETS
 from mmvto_fast.model.precision import PRECISIONS
 from mmvto_fast.nn.execution import MODEL_BACKENDS, RECOMPUTE_LEVELS
 from mmvto_fast.training.ema import EMA_PLACES
@@ -14,6 +16,12 @@ from mmvto_fast.training.optimizer import OPTIMIZERS
 from mmvto_fast.training.parallel import PARALLEL_MODES
 
 MICRO_BATCH_PIXELS = 1024 * 512  # in the default micro-batch
+# Limits, far above real use. The batch's also bounds accumulation.
+MAX_STEPS = 999_999_999  # in all stages together
+MAX_STAGES = 100
+MAX_BATCH = 2**16
+MAX_MICRO_BATCH_PIXELS = 256 * MICRO_BATCH_PIXELS
+MAX_PATH = 4096
 
 
 def default_micro_batch(resolution: tuple[int, int]) -> int:
@@ -55,6 +63,7 @@ class Recipe:
     optimizer: str = "adam"
     learning_rate: float
     warmup_steps: int
+    warmup_each_stage: bool = False
     clip: float = 1.0
     ema: str = "device"
     ema_decay: float = 0.9999
@@ -84,6 +93,8 @@ class Recipe:
         _check_fields(self)
         if self.preset is None and self.checkpoint is None:
             raise ValueError("a recipe needs a preset or a checkpoint to start from")
+        if self.steps > MAX_STEPS:
+            raise ValueError(f"the stages must have at most {MAX_STEPS:,} steps together, got {self.steps:,}")
         if self.parallel == "fsdp" and (self.optimizer == "adam8bit" or self.ema == "host"):
             raise ValueError("fsdp divides the optimiser's state and the EMA itself: use --optimizer adam --ema device")
 
@@ -99,6 +110,8 @@ class Recipe:
             first += stage.steps
 
     def learning_rate_at(self, step: int) -> float:
+        if self.warmup_each_stage:
+            step -= max(steps.start for _, steps in self.schedule() if steps.start <= step) - 1
         return self.learning_rate * min(1.0, step / max(1, self.warmup_steps))
 
     def micro_batch_in(self, stage: Stage) -> int:
@@ -119,8 +132,8 @@ def _number(wanted: str, accepts: Callable[[float], bool]) -> _Rule:
     return f"a number {wanted}", lambda value: type(value) in (int, float) and accepts(value)
 
 
-def _whole_number(least: int) -> _Rule:
-    return f"a whole number from {least} up", lambda value: type(value) is int and value >= least
+def _whole_number(least: int, most: int) -> _Rule:
+    return f"a whole number from {least} to {most:,}", lambda value: type(value) is int and least <= value <= most
 
 
 _RULES: dict[str, _Rule] = {
@@ -133,16 +146,25 @@ _RULES: dict[str, _Rule] = {
     "precision": _one_of(PRECISIONS),
     "parallel": _one_of(PARALLEL_MODES),
     "ema_decay": _number("from 0 to under 1", lambda value: 0 <= value < 1),
-    "stages": ("one or more [[stages]] tables", bool),
+    "stages": (
+        f"[[stages]] tables, one or more and at most {MAX_STAGES}",
+        lambda value: isinstance(value, Sized) and 0 < len(value) <= MAX_STAGES,
+    ),
+    "steps": _whole_number(1, MAX_STEPS),
+    "seed": _whole_number(0, 2**128),
+    "warmup_steps": _whole_number(0, 10**18),
+    "workers": _whole_number(0, 256),
+    "held_out_samples": _whole_number(0, 10**6),
+    "sheet_samples": _whole_number(0, 256),
 }
 for _names, _rule in (
-    ("checkpoint data", ("a path", lambda value: isinstance(value, str) and value != "")),
-    ("compile deterministic tensorboard", ("true or false", lambda value: isinstance(value, bool))),
+    ("checkpoint data", ("a path", lambda value: isinstance(value, str) and 0 < len(value) <= MAX_PATH)),
+    ("warmup_each_stage compile deterministic tensorboard", ("true or false", lambda value: isinstance(value, bool))),
     ("condition_dropout layout_dropout", _number("from 0 to 1", lambda value: 0 <= value <= 1)),
-    ("time_shift learning_rate clip save_minutes", _number("above 0", lambda value: 0 < value < math.inf)),
-    ("seed warmup_steps workers held_out_samples sheet_samples", _whole_number(0)),
-    ("height width steps batch_size micro_batch save_every keep max_skipped_steps", _whole_number(1)),
-    ("held_out_every sheet_every", _whole_number(1)),
+    ("time_shift learning_rate clip save_minutes", _number("above 0", lambda value: 0 < value <= sys.float_info.max)),
+    ("height width", _whole_number(1, MAX_SIDE)),
+    ("batch_size micro_batch", _whole_number(1, MAX_BATCH)),
+    ("save_every keep max_skipped_steps held_out_every sheet_every", _whole_number(1, 10**18)),  # these cost nothing
 ):
     _RULES |= dict.fromkeys(_names.split(), _rule)
 
@@ -150,7 +172,7 @@ for _names, _rule in (
 def check_setting(name: str, value: Any) -> None:
     wanted, accepts = _RULES[name]
     if not accepts(value):
-        raise ValueError(f"{name} must be {wanted}, got {value!r}")
+        raise ValueError(f"{name} must be {wanted}, got {brief(value)}")
 
 
 def _check_fields(record: Stage | Recipe) -> None:

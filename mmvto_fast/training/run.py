@@ -1,45 +1,64 @@
 """A run in its folder: starting or resuming it, recording its steps and saving it. Every rank makes every call."""
 
-from contextlib import ExitStack, closing
+import threading
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mmvto_fast.data import ExampleDataset
 from mmvto_fast.environment import environment
+from mmvto_fast.formats import shortened
 from mmvto_fast.model import storage
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision
-from mmvto_fast.training import run_folder, sheets
-from mmvto_fast.training.checkpoints import Checkpoints, Position
+from mmvto_fast.model.trained_on import TrainedOn
+from mmvto_fast.training import plausibility, run_folder, sheets
+from mmvto_fast.training.checkpoints import Checkpoints, Damaged, Position
 from mmvto_fast.training.learner import Learner
 from mmvto_fast.training.ranks import Ranks
 from mmvto_fast.training.recipe import Recipe, Stage
-from mmvto_fast.training.settings import check_continuation, model_config
+from mmvto_fast.training.settings import check_continuation
 from mmvto_fast.training.watching import Board, Display, Row, say
+
+UPDATE_SECONDS = 60  # the longest that a rescue waits for this rank to finish its update
 
 
 class Run:
     """Holds the folder's lock and the displays until `resources` closes."""
 
     def __init__(
-        self, recipe: Recipe, folder: Path, ranks: Ranks, resume: bool, dataset_length: int, resources: ExitStack
+        self,
+        config: UDiTConfig,
+        recipe: Recipe,
+        folder: Path,
+        ranks: Ranks,
+        resume: bool,
+        dataset_length: int,
+        resources: ExitStack,
     ) -> None:
-        self.recipe, self.folder, self.ranks = recipe, folder, ranks
+        self._config, self.recipe, self.folder, self.ranks = config, recipe, folder, ranks
         self._checkpoints = Checkpoints(folder / run_folder.CHECKPOINTS_FOLDER, ranks)
-        self._config = ranks.on_leader(lambda: self._read_config(resume))
-        self.position = ranks.on_leader(lambda: self._claim(resume, dataset_length, resources))
-        step = self.position.step
-        self.learner = Learner(self._config, recipe, ranks, initial_weights=None if step else recipe.checkpoint)
-        if step:
-            self._checkpoints.load(step, self.learner.tensors())
-            self.say(f"resuming {folder} after step {step} of {recipe.steps}")
+        steps, export = ranks.on_leader(lambda: self._claim(resume, resources))
+        self.learner = Learner(config, recipe, ranks, initial_weights=None if steps else recipe.checkpoint)
+        if steps:
+            self.position = self._restore(steps, export, dataset_length)
+        else:
+            trained_on = storage.read_trained_on(recipe.checkpoint) if recipe.checkpoint else TrainedOn()
+            self.position = Position(dataset_length=dataset_length, trained_on=trained_on)
+        self.saved_step = step = self.position.step
+        self.failed_trials = 0  # in a row
+        self._newest_is_proven = False  # by a sound step from it
+        self._is_torn = False  # while an update is under way, and for good if it fails
+        self._updating = threading.Condition()
+        self._updated = torch.get_device_module(ranks.device).Event()
 
         last = recipe.stages[-1]
-        self._precision = resolve_precision(recipe.precision, ranks.device)
+        self.precision = resolve_precision(recipe.precision, ranks.device)
         facts = {
             "weights": "raw" if recipe.ema == "off" else "ema",
-            "precision": self._precision,
+            "precision": self.precision,
             "ranks": ranks.count,
             "backends": self.learner.backends(
                 last.resolution, min(recipe.micro_batch_in(last), recipe.batch_size // ranks.count)
@@ -48,9 +67,26 @@ class Run:
         }
         self._description = run_folder.describe(recipe, facts)
         self._watchers: list[Board | Display] = []
+        if steps:
+            export.setdefault("step", steps[-1] if export else 0)
+            ranks.on_leader(lambda: storage.save_config(folder, config, self._description | export))
+            self._set_aside_after(step, "damaged")
+            if step < steps[-1] == export["step"] >= recipe.steps:
+                raise ValueError(
+                    f"the last checkpoint of the finished run in {folder} was damaged, and its {storage.WEIGHTS_FILE} "
+                    f"is left as it is; --resume again trains on from step {step}"
+                )
+            self.say(f"resuming {folder} after step {step} of {recipe.steps}")
+            if export["step"] <= step:  # a kill may have come between the checkpoint and its export
+                self.export(folder)
+        else:
+            ranks.on_leader(lambda: storage.save_config(folder, config, self._description))
         ranks.on_leader(lambda: self._open_records(resources))
-        if step:  # a kill may have come between the checkpoint and its export
-            self.export(folder)
+
+    @property
+    def has_steps_to_save(self) -> bool:
+        is_in_doubt = self._is_torn or self.position.skipped_in_a_row or self.failed_trials
+        return self.position.step > self.saved_step and not is_in_doubt
 
     def say(self, text: str) -> None:
         if self.ranks.is_leader:
@@ -61,9 +97,26 @@ class Run:
         self.say(
             f"stage {number} of {len(self.recipe.stages)}: {stage.steps} steps at height {stage.height} and width "
             f"{stage.width}; batch {self.recipe.batch_size} (ranks {self.ranks.count}, micro-batch "
-            f"{len(micro_batches[0])}); {self._precision} on {self.ranks.device.type}; "
+            f"{len(micro_batches[0])}); {self.precision} on {self.ranks.device.type}; "
             + ", ".join(f"{family} on {backend}" for family, backend in backends.items())
         )
+
+    def finish_step(self, is_sound: bool, seen: TrainedOn) -> None:
+        """Apply the gradients, or else count the step as skipped."""
+        position = self.position
+        with self._updating:
+            self._is_torn = True
+            position.step += 1
+            position.skipped_in_a_row = 0 if is_sound else position.skipped_in_a_row + 1
+            if is_sound:
+                self.learner.update(position.step)
+                position.trained_on = position.trained_on and position.trained_on | seen
+            self._updated.record()
+            self._is_torn = False
+            self._updating.notify()
+        if is_sound and not self._newest_is_proven:
+            self._newest_is_proven = True
+            self.ranks.on_leader(lambda: self._checkpoints.prune(self.recipe.keep))
 
     def record(self, row: Row) -> None:
         if self.ranks.is_leader:
@@ -71,20 +124,56 @@ class Run:
             for watcher in self._watchers:
                 watcher.show(row)
 
-    def save(self) -> None:
-        """Older checkpoints go only when the new one is whole."""
-        self.ranks.on_leader(lambda: self._metrics.sync())
-        self._checkpoints.save(self.learner.tensors(), self.position)
-        self.ranks.on_leader(lambda: self._checkpoints.prune(self.recipe.keep))
-        self.export(self.folder)
-        self.say(f"saved step {self.position.step} in {self.folder}")
+    def passes_trial(self) -> bool:
+        """To ask before a save: the last update may itself have ruined the weights."""
+        step = self.position.step
+        self.failed_trials = 0 if self.learner.passes_trial(step + 1) else self.failed_trials + 1
+        if self.failed_trials:
+            self.say(f"step {step} is not saved: a trial pass with its weights diverges")
+        return not self.failed_trials
 
-    def export(self, folder: Path) -> None:
+    def rescue(self, step: int, savers: Ranks) -> None:
+        """Save `step` with no help from the main process group. Any thread may call it, and it does not raise."""
+        device = torch.get_device_module(self.ranks.device)
+        with self._updating:
+            self._updating.wait_for(lambda: self.position.step >= step, UPDATE_SECONDS)
+            if self.position.step == step and self.has_steps_to_save:
+                try:
+                    device.set_device(self.ranks.device)
+                    self._updated.synchronize()
+                    with device.stream(device.Stream()):  # the default one may be waiting for the rank that failed
+                        self.save(savers)
+                except Exception as error:
+                    with suppress(OSError):
+                        self.say(f"warning: while saving step {step}: {shortened(str(error))}")
+
+    def fall_back(self) -> tuple[int, bool]:
+        """After a divergence, set aside the checkpoints that have it in them.
+
+        Returns the step to resume from, and whether even that is no use.
+        """
+        self._is_torn = True
+        if self._newest_is_proven or not self.saved_step:
+            return self.saved_step, False
+        for step in self.ranks.on_leader(self._checkpoints.steps)[-2::-1]:
+            with suppress(Damaged):
+                self._load(step, compare=False)
+                if self.learner.passes_trial(step + 1):
+                    self._set_aside_after(step, "diverged")
+                    return step, False
+        return self.saved_step, True
+
+    def export(self, folder: Path, savers: Ranks | None = None) -> None:
         """Write a model that `UDiT.from_pretrained` loads."""
-        weights = self.learner.exported_weights()
-        stage = self.recipe.stage_of(self.position.step)
-        description = self._description | {"resolution": {"height": stage.height, "width": stage.width}}
-        self.ranks.on_leader(lambda: storage.save(folder, self._config, weights, description))
+        weights, position = self.learner.exported_weights(), self.position
+        stage = self.recipe.stage_of(position.step)
+        facts = self._description | {
+            "step": position.step,
+            "resolution": {"height": stage.height, "width": stage.width},
+        }
+        (savers or self.ranks).on_leader(
+            lambda: storage.save(folder, self._config, weights, facts, position.trained_on)
+        )
 
     def write_sheet(self, dataset: ExampleDataset) -> None:
         """Of the weights that `export` would write. A sheet that cannot be made is no reason to end the run."""
@@ -94,43 +183,81 @@ class Run:
         def attempt() -> None:
             try:
                 sheets.write_sheet(path, self._config, weights, dataset, self.recipe, self.ranks.device)
-            except (ValueError, OSError, torch.OutOfMemoryError) as error:
-                say(f"warning: no sample sheet at step {self.position.step}: {error}")
+            except Exception as error:
+                say(f"warning: no sample sheet at step {self.position.step}: {shortened(str(error))}")
 
         self.ranks.on_leader(attempt)
 
-    def _read_config(self, resume: bool) -> UDiTConfig:
-        if resume and self._checkpoints.steps():
-            config = storage.read_config(self.folder)
-        else:
-            config = model_config(self.recipe.preset, self.recipe.checkpoint)
-        for stage in self.recipe.stages:
-            config.check_resolution(*stage.resolution)
-        return config
+    def save(self, savers: Ranks) -> None:
+        step, checkpoints = self.position.step, Checkpoints(self.folder / run_folder.CHECKPOINTS_FOLDER, savers)
+        if savers.is_leader:
+            self._metrics.sync()
+        checkpoints.save(self.learner.tensors(), self.position)
+        previous_is_proven, self._newest_is_proven, self.saved_step = self._newest_is_proven, False, step
+        if previous_is_proven:  # it stays until this one is proven too
+            savers.on_leader(lambda: checkpoints.prune(max(2, self.recipe.keep)))
+        if savers.group is None:  # gathering shards takes the main group; --resume then exports them
+            self.export(self.folder, savers)
+        self.say(f"saved step {step} in {self.folder}")
 
-    def _claim(self, resume: bool, dataset_length: int, resources: ExitStack) -> Position:
+    def _claim(self, resume: bool, resources: ExitStack) -> tuple[list[int], dict[str, Any]]:
+        """The checkpoints' steps, and what `config.json` says of the exported weights."""
         resources.enter_context(run_folder.claimed(self.folder, resume))
         steps = self._checkpoints.steps()
-        if not steps and (self.folder / storage.WEIGHTS_FILE).exists():
+        has_weights = (self.folder / storage.WEIGHTS_FILE).exists()
+        if has_weights and not steps:
             raise ValueError(
                 f"{self.folder} has weights but no checkpoint, and starting afresh would replace them; "
                 f"give another --out, with --checkpoint {self.folder} to start from them"
             )
-        position = self._checkpoints.read_position(steps[-1]) if steps else Position(dataset_length=dataset_length)
         if resume and (stored := run_folder.stored_settings(self.folder)):
-            for change in check_continuation(Recipe(**stored), self.recipe, position.step):
+            for change in check_continuation(Recipe(**stored), self.recipe, max(steps, default=0)):
                 say(f"changing {change}")
-        if position.dataset_length != dataset_length:
-            raise ValueError(
-                f"--resume needs the data that the run has used, which had {position.dataset_length} samples; "
-                f"{self.recipe.data} has {dataset_length}"
-            )
+        return steps, run_folder.export_facts(self.folder) if has_weights else {}
+
+    def _restore(self, steps: list[int], export: dict[str, Any], dataset_length: int) -> Position:
+        """Load the newest checkpoint that is whole."""
+        faults = []
+        for step in reversed(steps):
+            try:
+                position = self._load(step, compare=step == export.get("step", steps[-1]))
+            except Damaged as damage:
+                faults.append(f"{self._checkpoints.path(step)} is damaged: {damage}")
+                continue
+            if position.dataset_length != dataset_length:
+                raise ValueError(
+                    f"--resume needs the data that the run has used, which had {position.dataset_length} samples; "
+                    f"{self.recipe.data} has {dataset_length}"
+                )
+            for fault in faults:
+                self.say(f"warning: {fault}")
+            return position
+        raise ValueError(
+            f"cannot resume: {faults[0]}; no older checkpoint is whole, and nothing was changed. "
+            "Give another --out" + (f", with --checkpoint {self.folder} to start from its weights" if export else "")
+        )
+
+    def _load(self, step: int, compare: bool) -> Position:
+        tensors = self.learner.tensors()
+        position, has_checksums = self._checkpoints.load(step, tensors)
+        if not has_checksums:
+            self.ranks.on_each(lambda: plausibility.check_state(tensors, position))
+            if compare:
+                weights, path = self.learner.exported_weights(), self.folder / storage.WEIGHTS_FILE
+                self.ranks.on_leader(lambda: plausibility.check_against_export(weights, path))
         return position
+
+    def _set_aside_after(self, step: int, label: str) -> None:
+        def move() -> None:
+            for newer in self._checkpoints.steps():
+                if newer > step:
+                    say(f"the checkpoint of step {newer} is set aside as {self._checkpoints.set_aside(newer, label)}")
+
+        self.ranks.on_leader(move)
 
     def _open_records(self, resources: ExitStack) -> None:
         step = self.position.step
-        storage.save_config(self.folder, self._config, self._description)
-        self._checkpoints.prune(self.recipe.keep)
+        self._checkpoints.remove_partials()
         self._metrics = run_folder.MetricsFile(self.folder, step)
         if self.recipe.tensorboard:
             self._watchers.append(resources.enter_context(closing(Board(self.folder / "tensorboard", step))))

@@ -1,30 +1,32 @@
 """A run's folder: who may write to it, its `config.json` and its `metrics.jsonl`. For one rank to use."""
 
-import fcntl
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mmvto_fast.formats import Format, check_count, parse_json, read_json, reading
 from mmvto_fast.model import storage
-from mmvto_fast.training.recipe import Recipe
+from mmvto_fast.publishing import held_folder, sync
+from mmvto_fast.training.recipe import MAX_STEPS, Recipe
 from mmvto_fast.training.settings import Settings, parse_settings
 
-FORMAT_VERSION = 1  # of the folder's layout, the stored recipe and the rows of metrics
+# Of the folder's files, the stored recipe and the rows of metrics. Version 1 lacks `warmup_each_stage` and `step`.
+FORMAT = Format(version=2, key="run_format_version")
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS_FOLDER = "checkpoints"
 SHEETS_FOLDER = "samples"
-LOCK_FILE = ".lock"
+MAX_ROW_BYTES = 2**16
 # How a run whose recipe lacks these keys was trained, so that it goes on as it began.
-_BEFORE_THEIR_KEYS = {"layout_dropout": 0.0}
+_BEFORE_THEIR_KEYS = {"layout_dropout": 0.0, "warmup_each_stage": False}
 
 
 def describe(recipe: Recipe, facts: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that a run adds to the model's `config.json`."""
-    return {"run_format_version": FORMAT_VERSION, "recipe": asdict(recipe), **facts}
+    return FORMAT.stamp({"recipe": asdict(recipe), **facts})
 
 
 def stored_settings(folder: Path) -> Settings:
@@ -32,42 +34,31 @@ def stored_settings(folder: Path) -> Settings:
     path = folder / storage.CONFIG_FILE
     if not path.exists():
         return {}
-    try:
-        stored = json.loads(path.read_bytes())
+    stored = read_json(path)
+    with reading(path):
         if not isinstance(stored, dict) or not isinstance(stored.get("recipe"), dict):
             raise ValueError("it was not written by train")
-        if (version := stored.get("run_format_version")) != FORMAT_VERSION:
-            raise ValueError(f"it has run format version {version}, and this release reads {FORMAT_VERSION}")
+        FORMAT.check(stored)
         settings = parse_settings(_BEFORE_THEIR_KEYS | stored["recipe"])
         Recipe(**settings)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"cannot use {path}: {error}") from error
     return settings
 
 
-@contextmanager
-def claimed(folder: Path, resume: bool) -> Iterator[None]:
+def export_facts(folder: Path) -> dict[str, Any]:
+    """The entries of `config.json` that describe the exported weights, and hold for as long as those stay."""
+    stored = read_json(path := folder / storage.CONFIG_FILE)
+    with reading(path):
+        check_count("step", stored.get("step", 0), MAX_STEPS, least=0)
+    return {key: stored[key] for key in ("weights", "step", "resolution", "trained_on") if key in stored}
+
+
+def claimed(folder: Path, resume: bool) -> AbstractContextManager[None]:
     """Hold `folder` for this run alone, if that destroys nothing."""
-    if not (folder / LOCK_FILE).exists():  # leave no lock file in a folder that is not ours
-        _check_usable(folder, resume)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK_FILE).open("a") as lock:
-        try:
-            # A POSIX lock dies with its process, works over NFS, and is not inherited by a loader's workers.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            raise OSError(f"another run is using {folder}") from error
-        _check_usable(folder, resume)
-        yield
+    return held_folder(folder, partial(_check_usable, folder, resume))
 
 
-def _check_usable(folder: Path, resume: bool) -> None:
-    if not folder.exists():
-        return
-    names = {path.name for path in folder.iterdir()} - {LOCK_FILE, f".{storage.CONFIG_FILE}.partial"}
-    if not names:
-        return
-    if storage.CONFIG_FILE not in names:
+def _check_usable(folder: Path, resume: bool, names: set[str]) -> None:
+    if names and storage.CONFIG_FILE not in names:
         raise ValueError(f"{folder} is not empty, and holds no run; give another --out")
     stored_settings(folder)
     if not resume and any(_holds_something(folder / name) for name in names - {storage.CONFIG_FILE}):
@@ -87,10 +78,9 @@ class MetricsFile:
         with self._path.open("a+b") as file:
             file.seek(0)
             kept = 0
-            for line in file:
-                if not _is_row_up_to(line, steps_done):
-                    break
-                kept += len(line)
+            while line := file.readline(MAX_ROW_BYTES):
+                if _is_row_up_to(line, steps_done):
+                    kept = file.tell()
             file.truncate(kept)
 
     def append(self, row: Mapping[str, Any]) -> None:
@@ -101,12 +91,12 @@ class MetricsFile:
             raise OSError(f"cannot write {self._path}: {error}") from error
 
     def sync(self) -> None:
-        with self._path.open("a") as file:
-            os.fsync(file.fileno())
+        with suppress(OSError):  # no reason to go without the checkpoint
+            sync(self._path)
 
 
 def _is_row_up_to(line: bytes, step: int) -> bool:
     try:
-        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+        return line.endswith(b"\n") and parse_json(line)["step"] <= step
     except (ValueError, KeyError, TypeError):  # cut off by a kill or a full disk
         return False

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mmvto_fast.data.sources.opening import PROCEDURAL
+from mmvto_fast.formats import brief, read_bounded, reading
 from mmvto_fast.model import storage
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.training.recipe import Recipe, Stage, check_setting
@@ -28,18 +29,30 @@ _MACHINE_DEFAULTS: dict[str, Settings] = {
 _PAPER_LEARNING_RATE, _PAPER_WARMUP_STEPS = 1e-4, 10_000
 _HELD_OUT_SAMPLES, _SHEET_SAMPLES = 32, 4
 _FIXED_FOR_A_RUN = ("preset", "checkpoint", "batch_size", "seed", "loss", "optimizer")
+_KEPT_OVER_A_SHIPPED_RECIPE = ("warmup_each_stage", "layout_dropout")
+# The TOML parser's memory grows with the square of a dotted key's length.
+MAX_RECIPE_BYTES, MAX_RECIPE_LINE = 2**15, 4096
 
 
-def read_recipe(name_or_path: str) -> Settings:
-    """The settings in a shipped recipe or in a TOML file."""
+def read_recipe(name_or_path: str, stored: Settings | None = None) -> Settings:
+    """The settings in a shipped recipe or in a TOML file, over the `stored` ones of a run.
+
+    A shipped recipe may have changed since a run began with it. That run keeps its schedule.
+    """
+    stored = stored or {}
     shipped = {path.stem: path for path in sorted(SHIPPED_RECIPES.glob("*.toml"))}
     path = shipped.get(name_or_path, Path(name_or_path).expanduser())
     if not path.is_file():
-        raise ValueError(f"recipe must be a TOML file or one of {', '.join(shipped)}, got {name_or_path!r}")
-    try:
-        return parse_settings(tomllib.loads(path.read_text("utf-8-sig")))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+        raise ValueError(f"recipe must be a TOML file or one of {', '.join(shipped)}, got {brief(name_or_path)}")
+    kept = {key: stored[key] for key in _KEPT_OVER_A_SHIPPED_RECIPE if key in stored and name_or_path in shipped}
+    with reading(path):
+        text = read_bounded(path, MAX_RECIPE_BYTES).decode("utf-8-sig")
+        if any(len(line) > MAX_RECIPE_LINE for line in text.split("\n")):
+            raise ValueError(f"a line is longer than the limit of {MAX_RECIPE_LINE:,} characters")
+        try:
+            return {**stored, **parse_settings(tomllib.loads(text)), **kept}
+        except RecursionError as error:
+            raise ValueError("it is nested too deeply: a recipe has keys and [[stages]] tables only") from error
 
 
 def parse_settings(table: Settings) -> Settings:
@@ -48,7 +61,7 @@ def parse_settings(table: Settings) -> Settings:
     if "stages" in settings:
         stages = settings["stages"]
         if not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
-            raise ValueError(f"stages must be [[stages]] tables, got {stages!r}")
+            raise ValueError(f"stages must be [[stages]] tables, got {brief(stages)}")
         needed: dict[str, Any] = dict.fromkeys(("height", "width", "steps"))  # None fails their checks, by name
         settings["stages"] = tuple(Stage(**needed | _known(stage, Stage)) for stage in stages)
     return settings
@@ -119,7 +132,7 @@ def _known(table: Settings, record: type[Recipe | Stage]) -> dict[str, Any]:
         if key not in names:
             near = difflib.get_close_matches(key, names, n=1)
             hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(names)}"
-            raise ValueError(f"unknown key {key!r} in a {record.__name__.lower()}; {hint}")
+            raise ValueError(f"unknown key {brief(key)} in a {record.__name__.lower()}; {hint}")
         if value is not None:
             check_setting(key, value)
     return {key: value for key, value in table.items() if value is not None}

@@ -11,8 +11,8 @@ from mmvto_fast.data import ExampleDataset
 from mmvto_fast.data.sheet import result_sheet, to_picture
 from mmvto_fast.model.conditions import Conditions
 from mmvto_fast.model.config import UDiTConfig
-from mmvto_fast.model.storage import write_atomically
 from mmvto_fast.model.udit import UDiT
+from mmvto_fast.publishing import write_file
 from mmvto_fast.training.loader import Request, load
 from mmvto_fast.training.recipe import Recipe, default_micro_batch
 from mmvto_fast.tryon import Sampling, TryOnPipeline
@@ -36,11 +36,13 @@ def write_sheet(
     pipeline = TryOnPipeline(model, dataset.resolution, precision=recipe.precision, device=device, cuda_graphs=False)
     rows = min(recipe.sheet_samples, len(dataset))
     requests = [Request(row * len(dataset) // rows, row) for row in range(rows)]
-    images, conditions = next(load(dataset, [requests], 0, torch.device("cpu"))).batch.to("cpu")
+    batch, faults = next(load(dataset, [requests], 0, torch.device("cpu")))
+    if batch is None:
+        raise ValueError(faults[0])
+    images, conditions = batch.to("cpu")
     size = default_micro_batch(dataset.resolution)
     results: list[Image.Image] = []
     for start in range(0, rows, size):
         part = Conditions(*(field[start : start + size] for field in conditions))
         results += map(to_picture, pipeline(part, seed=range(rows)[start : start + size], sampling=SHEET_SAMPLING))
-    path.parent.mkdir(exist_ok=True)
-    write_atomically(path, result_sheet(images, conditions, results).save)
+    write_file(path, result_sheet(images, conditions, results).save)

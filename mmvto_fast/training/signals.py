@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 
 
 @contextmanager
@@ -19,7 +19,9 @@ def caught_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:
@@ -28,13 +30,16 @@ def caught_signals() -> Iterator[list[int]]:
 
 
 @contextmanager
-def blocked_signals() -> Iterator[None]:
+def starting_workers() -> Iterator[None]:
     """A process forked in here never receives a stop signal, unless it waits for one as `obey_only_parent` does."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    mask, on_child = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS), signal.getsignal(signal.SIGCHLD)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # A DataLoader's handler raises wherever the run is when a worker dies, even half way through an update.
+        # Without it, the loader raises when it next waits for that worker.
+        signal.signal(signal.SIGCHLD, on_child)
 
 
 def obey_only_parent(_worker: int) -> None:

@@ -15,6 +15,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from mmvto_fast.publishing import write_file
 from mmvto_fast.training.recipe import Recipe
 
 Row = Mapping[str, Any]  # of metrics.jsonl
@@ -65,7 +66,7 @@ class Display:
             self._last_line = time.monotonic()
             say(self._status(row))
         if row["skipped"]:
-            say(f"step {row['step']} is skipped: its gradients are not finite")
+            say(f"step {row['step']} is skipped: its gradients are not finite, or its loss has exploded")
         if row.get("held_out_loss") is not None:
             say(f"step {row['step']}: held-out loss {row['held_out_loss']:.4f}")
 
@@ -110,5 +111,5 @@ def traced(path: Path) -> Iterator[None]:
     """Write a `torch.profiler` trace of the host and the device, for Perfetto or chrome://tracing."""
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
         yield
-    profiler.export_chrome_trace(str(path))
+    write_file(path, lambda draft: profiler.export_chrome_trace(str(draft)))
     say(f"wrote {path}")

@@ -3,6 +3,7 @@ import torch
 
 from mmvto_fast import UDiT, UDiTConfig
 from mmvto_fast.model.synthetic import randomize
+from mmvto_fast.model.trained_on import TrainedOn
 from tests.training.launching import Launch
 
 RECIPE = """
@@ -26,6 +27,7 @@ def start(tmp_path_factory):
     torch.manual_seed(0)
     model = UDiT(UDiTConfig((8, 16), (1, 1), dit_depth=2, dit_width=32, heads=2, embedding_width=8))
     randomize(model)
+    model.trained_on = TrainedOn()
     model.save_pretrained(folder)
     return folder
 
@@ -44,6 +46,16 @@ def unbroken(tmp_path_factory, recipe):
     out = tmp_path_factory.mktemp("unbroken") / "run"
     Launch(out, *recipe).finish()
     return out
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """For `train_here`: the device and the one thread that `Launch` gives."""
+    monkeypatch.setattr("mmvto_fast.training.ranks.default_device", lambda: torch.device("cpu"))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from mmvto_fast import cli
+from mmvto_fast.model.storage import read_trained_on
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload([__name__, "mmvto_fast.training.loop", "torch._dynamo"])
@@ -98,6 +99,15 @@ def checkpoints(out):
     return sorted(path.name for path in (out / "checkpoints").iterdir())
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def train_here(out, *flags):
+    """One process's run, in this process. An error that the command would print is raised."""
+    cli.app(["train", "--out", str(out), *map(str, flags)], standalone_mode=False)
+
+
 def weights(folder):
     return load_file(folder / "model.safetensors")
 
@@ -112,6 +122,7 @@ def assert_same_run(got: Path, want: Path):
 
     (got_tensors, got_rows), (want_tensors, want_rows) = record(got), record(want)
     assert got_rows == want_rows
+    assert read_trained_on(got) == read_trained_on(want)
     torch.testing.assert_close(got_tensors, want_tensors, rtol=0, atol=0)
 
 
@@ -126,4 +137,5 @@ def assert_same_to_rounding(got: Path, want: Path, start: Path):
     for got_row, want_row in zip(rows(got), rows(want), strict=True):
         for name in {"step", "loss", "gradient_norm", "held_out_loss"} & want_row.keys():
             assert abs(got_row[name] - want_row[name]) <= 1e-5 * want_row[name], (name, got_row, want_row)
+    assert read_trained_on(got) == read_trained_on(want)
     assert distance(got, want, start) < 1e-3

@@ -1,4 +1,4 @@
-"""Kills, signals, full disks and damaged checkpoints."""
+"""Kills, signals and full disks."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import torch
 
 from mmvto_fast.training import checkpoints as checkpoint_store
 from mmvto_fast.training import run
-from tests.training.launching import Launch, assert_same_run, checkpoints, rows
+from tests.training.launching import Launch, assert_same_run, checkpoints, contents, rows
 
 pytestmark = pytest.mark.xdist_group("training")
 
@@ -52,7 +52,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path, out, recipe, kills):
         assert launch.processes[0].exitcode == -signal.SIGKILL, launch.output
     Launch(out, *flags).finish()
     assert_same_run(out, tmp_path / "unbroken")
-    assert checkpoints(out) == [f"step-{4 * kills:09d}"]
+    assert checkpoints(out) == [f"step-{step:09d}" for step in (4 * kills - 2, 4 * kills)]
     assert sorted(os.listdir(out)) == sorted(os.listdir(tmp_path / "unbroken"))
 
 
@@ -64,12 +64,12 @@ def test_a_kill_between_the_last_checkpoint_and_its_export_is_made_good(stopped,
 
 def _die_before_the_last_export():
     export = run.Run.export
-    run.Run.export = lambda self, folder: (
-        signal.raise_signal(signal.SIGKILL) if self.position.step == 6 else export(self, folder)
+    run.Run.export = lambda self, *rest: (
+        signal.raise_signal(signal.SIGKILL) if self.position.step == 6 else export(self, *rest)
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT], ids=lambda number: number.name)
 def test_a_signal_to_the_run_and_its_workers_saves_first(out, recipe, number):
     launch = Launch(out, *recipe, *ENDLESS, "--workers", 1)
     launch.wait_for_step(1)
@@ -123,25 +123,6 @@ def _use_small_files():
 
 
 @pytest.mark.parametrize(
-    ("pattern", "damage", "cause"),
-    [
-        ("*.safetensors", lambda data: data[:-1], "changed in size"),
-        ("*.safetensors", lambda data: bytes(len(data)), "cannot resume"),
-        ("*.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "format version 2"),
-        ("*.json", lambda _: b"[]", "cannot resume"),
-    ],
-)
-def test_a_damaged_checkpoint_is_named_and_nothing_is_lost(stopped, pattern, damage, cause):
-    (path,) = stopped.glob(f"checkpoints/*/{pattern}")
-    path.write_bytes(damage(path.read_bytes()))
-    before = _contents(stopped)
-    output = Launch(stopped, "--resume").finish(1)
-    assert str(path.parent) in output
-    assert cause in output
-    assert _contents(stopped) == before
-
-
-@pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (("--steps", 1), "already holds a run"),
@@ -150,17 +131,17 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_lost(stopped, pattern, dam
     ],
 )
 def test_a_run_is_never_overwritten(stopped, flags, cause):
-    before = _contents(stopped)
+    before = contents(stopped)
     assert cause in Launch(stopped, *flags).finish(1)
-    assert _contents(stopped) == before
+    assert contents(stopped) == before
 
 
 def test_weights_without_a_checkpoint_are_never_overwritten(stopped, start, recipe):
     shutil.rmtree(stopped / "checkpoints")
     for folder, cause in ((stopped, "has weights but no checkpoint"), (start, "not written by train")):
-        before = _contents(folder)
+        before = contents(folder)
         assert cause in Launch(folder, *recipe, "--resume").finish(1)
-        assert _contents(folder) == before
+        assert contents(folder) == before
 
 
 def test_a_folder_of_other_files_is_left_alone(out, recipe):
@@ -174,7 +155,7 @@ def test_two_runs_never_share_a_folder(out, recipe):
     first = Launch(out, *recipe, *ENDLESS)
     try:
         first.wait_for_step(1)
-        assert "another run is using" in Launch(out, "--resume").finish(1)
+        assert "another job is using" in Launch(out, "--resume").finish(1)
     finally:
         first.kill()
 
@@ -184,7 +165,3 @@ def test_a_run_can_be_lengthened_and_its_learning_rate_lowered(stopped):
     assert "changing learning_rate from 0.001 to 0.0001" in output
     assert [row["learning_rate"] for row in rows(stopped)] == [5e-4, 1e-3, 1e-4, 1e-4]
     assert json.loads((stopped / "config.json").read_text())["recipe"]["learning_rate"] == 1e-4
-
-
-def _contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from mmvto_fast.cli.train import parse_duration, train
 from mmvto_fast.training.recipe import Recipe, Stage
+from mmvto_fast.training.run_folder import stored_settings
 from mmvto_fast.training.settings import RECIPE_KEYS, check_continuation, make_recipe, parse_settings, read_recipe
 
 CPU = torch.device("cpu")
@@ -26,7 +27,18 @@ def test_the_paper_recipe_is_section_6_1():
         ((1024, 512), 200_000),
     ]
     assert (recipe.preset, recipe.batch_size, recipe.loss, recipe.condition_dropout) == ("paper", 1024, "epsilon", 0.1)
-    assert [recipe.learning_rate_at(step) for step in (5_000, 10_000, 600_001)] == [5e-5, 1e-4, 1e-4]
+    for before in (0, 600_000):
+        rates = [recipe.learning_rate_at(before + step) for step in (1, 5_000, 10_000, 200_000)]
+        assert rates == pytest.approx([1e-8, 5e-5, 1e-4, 1e-4])
+    assert recipe.layout_dropout == 0
+
+
+def test_a_run_begun_with_an_earlier_paper_recipe_keeps_its_schedule(tmp_path):
+    stored = asdict(paper(layout_dropout=0.2))
+    del stored["warmup_each_stage"]
+    (tmp_path / "config.json").write_text(json.dumps({"run_format_version": 1, "recipe": stored}))
+    recipe = make_recipe(CPU, read_recipe("paper", stored_settings(tmp_path)), {})
+    assert (recipe.learning_rate_at(600_001), recipe.layout_dropout) == (1e-4, 0.2)
 
 
 @pytest.mark.parametrize("name", ["paper", "one-card", "tiny"])
@@ -62,6 +74,14 @@ def test_flags_override_the_stages():
         ("batch_size = true", "batch_size must be a whole number"),
         ('compile = "no"', "compile must be true or false"),
         ("ema_decay = 1.0", "ema_decay must be a number from 0 to under 1"),
+        ("batch_size = 1_000_000_000_000", "batch_size must be a whole number from 1 to 65,536"),
+        ("workers = 100_000", "workers must be a whole number from 0 to 256"),
+        ("[[stages]]\nheight = 8\nwidth = 4\nsteps = 10_000_000_000", "to 999,999,999"),
+        pytest.param("clip = 1" + "0" * 400, "clip must be a number", id="huge number"),
+        pytest.param("[[stages]]\n" * 101, "at most 100", id="many stages"),
+        pytest.param("seed = " + "[\n" * 5000, "nested too deeply", id="deep"),
+        pytest.param("a." * 10_000 + "a = 1", "line is longer than the limit", id="long key"),
+        pytest.param("#\n" * 20_000, "larger than the limit", id="large"),
         ("preset = ", "line 1|end of document"),
     ],
 )

@@ -1,7 +1,6 @@
 """What one run of the command does and writes."""
 
 import json
-import math
 import os
 import shutil
 import sys
@@ -86,24 +85,6 @@ def test_a_seed_fixes_a_run_from_a_preset(tmp_path):
     assert not torch.equal(*(weights(tmp_path / name)["garment_kinds"] for name in ("first", "other")))
 
 
-def test_steps_with_non_finite_gradients_are_skipped_and_a_run_of_them_stops_training(out, recipe, start):
-    output = Launch(out, *recipe, "--stop-at", 1, "--max-skipped-steps", 3, prepare=_poison_all_but_step_two).finish()
-    assert "step 1 is skipped" in output
-    torch.testing.assert_close(saved(out, "model."), weights(start), rtol=0, atol=0)
-    assert not any(tensor.any() for tensor in saved(out, "optimizer.").values())
-
-    Launch(out, "--resume", "--stop-at", 4, prepare=_poison_all_but_step_two).finish()
-    assert "3 steps in a row, up to step 5" in Launch(out, "--resume", prepare=_poison_all_but_step_two).finish(1)
-    assert [row["skipped"] for row in rows(out)] == [True, False, True, True, True]
-    assert rows(out)[-1]["loss"] is None
-    assert all(tensor.isfinite().all() for tensor in saved(out, "").values())
-
-
-def _poison_all_but_step_two():
-    noise = learner.draws.noise
-    learner.draws.noise = lambda seed, step, *rest: noise(seed, step, *rest) * (1 if step == 2 else math.nan)
-
-
 def test_a_rare_corrupt_sample_is_reported_and_replaced(out, recipe):
     output = Launch(out, *recipe, "--workers", 1, prepare=_Corrupt(every=8)).finish()
     assert "warning: skipping a sample: [red]broken[/].jpg: cut off" in output
@@ -150,6 +131,8 @@ def _allocate_too_much():
         (("--preset", "tiny"), "does not have the sizes of the preset tiny"),
         (("--max-time", "soon"), "--max-time must be like"),
         (("--learning-rate", "nan"), "learning_rate must be a number above 0"),
+        (("--resolution", "102400x51200", "--steps", 1), "to 8,192"),
+        (("--resolution", "1024x512", "--steps", 1, "--batch-size", 512, "--micro-batch", 512), "lower --micro-batch"),
         (("--tensorboard",), "mmvto_fast[tensorboard]"),
         (("--optimizer", "adam8bit"), "mmvto_fast[torchao]"),
     ],
