@@ -1,4 +1,4 @@
-"""What a launcher needs to know of the card that its tensors are on."""
+"""What a launcher needs to know of the GPU that its tensors are on."""
 
 import contextlib
 import functools

@@ -3,6 +3,6 @@
 from torch import Tensor
 
 
-def sample_stride(table: Tensor | None) -> int:
+def sample_stride(parameter: Tensor | None) -> int:
     """Of a [C], [1, C] or [N, C] parameter whose channels are adjacent."""
-    return table.stride(0) if table is not None and table.dim() == 2 and table.shape[0] > 1 else 0
+    return parameter.stride(0) if parameter is not None and parameter.dim() == 2 and parameter.shape[0] > 1 else 0

@@ -20,16 +20,16 @@ from mmvto_fast.kernels.norm.tiles import (
     RSTD,
     STAGES,
     activate,
+    choose_tiling,
     load_affine,
     load_parameter,
     load_partials,
     load_row,
     load_tile,
     locate,
+    row_pointers,
     store_partials,
-    table_row,
     tile,
-    tiling,
 )
 from mmvto_fast.kernels.per_channel import sample_stride
 
@@ -104,7 +104,7 @@ def norm_backward_finalize(
     sample = (tl.program_id(0) // (C // GROUP_SIZE)).to(tl.int64)
     group_start = tl.program_id(0) % (C // GROUP_SIZE) * GROUP_SIZE
     lane = tl.arange(0, BLOCK_C)
-    rstd = tl.load(table_row(coefficients, RSTD, sample, samples, group_start, C))
+    rstd = tl.load(row_pointers(coefficients, RSTD, sample, samples, group_start, C))
 
     slope, intercept = 0.0, 0.0
     for start in range(0, GROUP_SIZE, BLOCK_C):
@@ -122,8 +122,8 @@ def norm_backward_finalize(
         _store_gradient(grad_bias, sample * C + channel, dz * film, owned)
         _store_gradient(grad_scale, sample * C + channel, grad_film, owned)
         _store_gradient(grad_shift, sample * C + channel, dz, owned)
-        tl.store(table_row(corrections, DZ_SUM, sample, samples, channel, C), dz, owned)
-        gain = tl.load(table_row(coefficients, GAIN, sample, samples, channel, C), owned, other=0.0)
+        tl.store(row_pointers(corrections, DZ_SUM, sample, samples, channel, C), dz, owned)
+        gain = tl.load(row_pointers(coefficients, GAIN, sample, samples, channel, C), owned, other=0.0)
         slope -= tl.sum(gain * dz_normalized)
         intercept -= tl.sum(gain * dz)
     elements = tl.cast(pixels, tl.float32) * GROUP_SIZE
@@ -133,10 +133,10 @@ def norm_backward_finalize(
     tl.debug_barrier()  # another thread may read the DZ_SUM that this one wrote
     for start in range(0, GROUP_SIZE, BLOCK_C):
         channel, owned = group_start + start + lane, start + lane < GROUP_SIZE
-        tl.store(table_row(corrections, SLOPE, sample, samples, channel, C), slope, owned)
-        tl.store(table_row(corrections, INTERCEPT, sample, samples, channel, C), intercept, owned)
+        tl.store(row_pointers(corrections, SLOPE, sample, samples, channel, C), slope, owned)
+        tl.store(row_pointers(corrections, INTERCEPT, sample, samples, channel, C), intercept, owned)
         if grad_pre_bias is not None:  # the sum of dx over the pixels, with no pass over them
-            dz_sum = tl.load(table_row(corrections, DZ_SUM, sample, samples, channel, C), owned, other=0.0)
+            dz_sum = tl.load(row_pointers(corrections, DZ_SUM, sample, samples, channel, C), owned, other=0.0)
             centered_mean = load_row(coefficients, CHANNEL_MEAN, sample, samples, channel, C)
             centered_mean -= load_row(coefficients, CENTER, sample, samples, channel, C)
             dx_sum = dz_sum * load_row(coefficients, GAIN, sample, samples, channel, C)
@@ -195,19 +195,21 @@ def backward(
     grads: Sequence[Tensor | None],
 ) -> None:
     """Writes whichever of `grad_x`, `y` and the five [N, C] `grads` are given. `sums` spare the first launch."""
-    plan = tiling(x.shape, channels_last, x.device)
-    group_size = plan.channels // groups
+    tiling = choose_tiling(x.shape, channels_last, x.device)
+    group_size = tiling.channels // groups
     weight, bias, scale = parameters[:3]
     # Known sums are the partials of a single split.
-    partials, splits = (plan.new_partials(x), plan.splits) if sums is None else (sums, 1)
-    corrections = x.new_empty((3, plan.samples, plan.channels), dtype=torch.float32)
-    sweep = {"samples": plan.samples, "SILU": silu, **plan.sweep_options}
+    partials, splits = (tiling.new_partials(x), tiling.splits) if sums is None else (sums, 1)
+    corrections = x.new_empty((3, tiling.samples, tiling.channels), dtype=torch.float32)
+    sweep = {"samples": tiling.samples, "SILU": silu, **tiling.sweep_options}
     with on_device_of(x):
         if sums is None:
-            norm_gradient_sums[(plan.programs,)](x, grad_y, coefficients, y, partials, **sweep)
-        norm_backward_finalize[(plan.samples * groups,)](
+            norm_gradient_sums[(tiling.programs,)](x, grad_y, coefficients, y, partials, **sweep)
+        norm_backward_finalize[(tiling.samples * groups,)](
             partials, coefficients, corrections, weight, bias, scale, *grads, sample_stride(scale),
-            plan.samples, plan.pixels, splits, plan.channels, group_size, **plan.finalize_blocks(group_size),
+            tiling.samples, tiling.pixels, splits, tiling.channels, group_size, **tiling.finalize_blocks(group_size),
         )  # fmt: skip
         if grad_x is not None:
-            norm_input_gradient[(plan.programs,)](x, grad_y, grad_residual, coefficients, corrections, grad_x, **sweep)
+            norm_input_gradient[(tiling.programs,)](
+                x, grad_y, grad_residual, coefficients, corrections, grad_x, **sweep
+            )

@@ -20,14 +20,14 @@ from mmvto_fast.kernels.norm.tiles import (
     RSTD,
     STAGES,
     activate,
+    choose_tiling,
     load_affine,
     load_parameter,
     load_row,
     load_tile,
     locate,
-    table_row,
+    row_pointers,
     tile,
-    tiling,
 )
 from mmvto_fast.kernels.per_channel import sample_stride
 
@@ -68,7 +68,7 @@ def norm_forward_finalize(
         else:
             mean = load_row(moments, 0, sample, samples, channel, C)
             variance = load_row(moments, 1, sample, samples, channel, C)
-        tl.store(table_row(coefficients, CHANNEL_MEAN, sample, samples, channel, C), mean, owned)
+        tl.store(row_pointers(coefficients, CHANNEL_MEAN, sample, samples, channel, C), mean, owned)
         mean += load_parameter(pre_bias, sample * pre_bias_stride, channel, owned, 0.0)
         if start == 0:
             group_mean = tl.sum(tl.where(lane == 0, mean, 0.0))
@@ -83,10 +83,10 @@ def norm_forward_finalize(
         gain = rstd * load_parameter(weight, 0, channel, owned, 1.0) * film
         offset = load_parameter(bias, 0, channel, owned, 0.0) * film
         offset += load_parameter(shift, sample * shift_stride, channel, owned, 0.0)
-        tl.store(table_row(coefficients, CENTER, sample, samples, channel, C), center, owned)
-        tl.store(table_row(coefficients, GAIN, sample, samples, channel, C), gain, owned)
-        tl.store(table_row(coefficients, OFFSET, sample, samples, channel, C), offset, owned)
-        tl.store(table_row(coefficients, RSTD, sample, samples, channel, C), rstd, owned)
+        tl.store(row_pointers(coefficients, CENTER, sample, samples, channel, C), center, owned)
+        tl.store(row_pointers(coefficients, GAIN, sample, samples, channel, C), gain, owned)
+        tl.store(row_pointers(coefficients, OFFSET, sample, samples, channel, C), offset, owned)
+        tl.store(row_pointers(coefficients, RSTD, sample, samples, channel, C), rstd, owned)
 
 
 @triton.jit
@@ -129,14 +129,14 @@ def forward(
     coefficients: Tensor,
 ) -> None:
     """`parameters` are weight, bias, scale, shift and pre_bias. Writes the [5, N, C] `coefficients`, and any `y`."""
-    plan = tiling(x.shape, channels_last, x.device)
-    group_size = plan.channels // groups
+    tiling = choose_tiling(x.shape, channels_last, x.device)
+    group_size = tiling.channels // groups
     with on_device_of(x):
-        partials = partial_moments(plan, x) if moments is None else None
-        norm_forward_finalize[(plan.samples * groups,)](
+        partials = partial_moments(tiling, x) if moments is None else None
+        norm_forward_finalize[(tiling.samples * groups,)](
             partials, moments, coefficients, *parameters, *map(sample_stride, parameters[2:]),
-            eps, plan.samples, plan.pixels, plan.splits, plan.split_pixels,
-            plan.channels, group_size, **plan.finalize_blocks(group_size),
+            eps, tiling.samples, tiling.pixels, tiling.splits, tiling.split_pixels,
+            tiling.channels, group_size, **tiling.finalize_blocks(group_size),
         )  # fmt: skip
         if y is not None:
-            norm_normalize[(plan.programs,)](x, coefficients, y, plan.samples, SILU=silu, **plan.sweep_options)
+            norm_normalize[(tiling.programs,)](x, coefficients, y, tiling.samples, SILU=silu, **tiling.sweep_options)

@@ -1,6 +1,6 @@
 """Each channel's mean and variance over its pixels, optionally of a sum that the same pass writes.
 
-Alone, the pass reads x once. As a ResBlock's last step it reads x and the branch, writes `x + other + bias`, and so
+Alone, the pass reads x once. As a ResBlock's last op it reads x and the branch, writes `x + other + bias`, and so
 spares the next norm its statistics pass.
 """
 
@@ -12,14 +12,14 @@ from mmvto_fast.kernels.device import on_device_of
 from mmvto_fast.kernels.norm.tiles import (
     STAGES,
     Tiling,
+    choose_tiling,
     load_parameter,
     load_partials,
     load_tile,
     locate,
+    row_pointers,
     store_partials,
-    table_row,
     tile,
-    tiling,
 )
 from mmvto_fast.kernels.per_channel import sample_stride
 
@@ -89,9 +89,9 @@ def merge_moments(
     """
     new_count = count + tl.sum(counts, 0)
     distances = tl.where(counts > 0, means - mean, 0.0)
-    step = tl.sum(counts * distances, 0) / new_count
-    distances -= step
-    return new_count, mean + step, spread + count * step * step + tl.sum(spreads + counts * distances * distances, 0)
+    drift = tl.sum(counts * distances, 0) / new_count
+    distances -= drift
+    return new_count, mean + drift, spread + count * drift * drift + tl.sum(spreads + counts * distances * distances, 0)
 
 
 @triton.jit
@@ -134,24 +134,31 @@ def norm_moments_finalize(
     sample = (tl.program_id(0) // channel_blocks).to(tl.int64)
     channel = tl.program_id(0) % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
     mean, variance = merge_splits(partials, sample, channel, channel < C, pixels, splits, split_pixels, C, BLOCK_S)
-    tl.store(table_row(moments, 0, sample, samples, channel, C), mean, channel < C)
-    tl.store(table_row(moments, 1, sample, samples, channel, C), variance, channel < C)
+    tl.store(row_pointers(moments, 0, sample, samples, channel, C), mean, channel < C)
+    tl.store(row_pointers(moments, 1, sample, samples, channel, C), variance, channel < C)
 
 
 def partial_moments(
-    plan: Tiling, x: Tensor, other: Tensor | None = None, bias: Tensor | None = None, total: Tensor | None = None
+    tiling: Tiling, x: Tensor, other: Tensor | None = None, bias: Tensor | None = None, total: Tensor | None = None
 ) -> Tensor:
-    partials = plan.new_partials(x)
-    norm_moments[(plan.programs,)](x, other, bias, total, partials, sample_stride(bias), **plan.sweep_options)
+    partials = tiling.new_partials(x)
+    norm_moments[(tiling.programs,)](x, other, bias, total, partials, sample_stride(bias), **tiling.sweep_options)
     return partials
 
 
 def add(x: Tensor, channels_last: bool, other: Tensor, bias: Tensor | None, total: Tensor, moments: Tensor) -> None:
     """Write `x + other + bias` to `total` and its [2, N, C] moments to `moments`."""
-    plan = tiling(x.shape, channels_last, x.device)
-    blocks = plan.finalize_blocks(4)  # narrow blocks, for many programs
+    tiling = choose_tiling(x.shape, channels_last, x.device)
+    blocks = tiling.finalize_blocks(4)  # narrow blocks, for many programs
     with on_device_of(x):
-        partials = partial_moments(plan, x, other, bias, total)
-        norm_moments_finalize[(plan.samples * triton.cdiv(plan.channels, blocks["BLOCK_C"]),)](
-            partials, moments, plan.samples, plan.pixels, plan.splits, plan.split_pixels, plan.channels, **blocks
+        partials = partial_moments(tiling, x, other, bias, total)
+        norm_moments_finalize[(tiling.samples * triton.cdiv(tiling.channels, blocks["BLOCK_C"]),)](
+            partials,
+            moments,
+            tiling.samples,
+            tiling.pixels,
+            tiling.splits,
+            tiling.split_pixels,
+            tiling.channels,
+            **blocks,
         )

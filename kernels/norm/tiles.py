@@ -1,8 +1,8 @@
 """How the norm kernels cut a feature map, and the maths that they share. `csrc/norm/math.h` derives the formulas.
 
-A map is [N, P, C] or [N, C, P] in memory; only the strides differ, and Triton vectorises along whichever is 1. One
-program owns a block of channels and a range of pixels (a *split*) of one sample. Splitting over pixels keeps every SM
-busy at batch 1, where there are only 32 groups. Sums go to fp32 partials, [N, splits, 2, C], which a small kernel
+A feature map is [N, P, C] or [N, C, P] in memory; only the strides differ, and Triton vectorises along whichever is 1.
+One program owns a block of channels and a range of pixels (a *split*) of one sample. Splitting over pixels keeps every
+SM busy at batch 1, where there are only 32 groups. Sums go to fp32 partials, [N, splits, 2, C], which a small kernel
 merges in a fixed order: no atomics, so results repeat bit for bit.
 """
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mmvto_fast.kernels.device import multiprocessors
 
-# Starting points, not yet tuned on a card: 16 elements a thread, and enough programs to fill each SM's warp slots.
+# Starting points, not yet tuned on a GPU: 16 elements a thread, and enough programs to fill each SM's warp slots.
 TILE_ELEMENTS = 2048
 NUM_WARPS = 4
 STAGES = tl.constexpr(3)
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
     splits: int
     split_pixels: int
     programs: int
-    sweep_options: dict[str, int]  # the arguments that every kernel over the map takes
+    sweep_options: dict[str, int]  # the arguments that every kernel over the feature map takes
 
     def finalize_blocks(self, channels: int) -> dict[str, int]:
         """Block sizes for a kernel that merges the partials of `channels` neighbouring channels."""
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def tiling(shape: torch.Size, channels_last: bool, device: torch.device) -> Tiling:
+def choose_tiling(shape: torch.Size, channels_last: bool, device: torch.device) -> Tiling:
     samples, channels, pixels = shape[0], shape[1], math.prod(shape[2:])
     if channels_last:
         # A block that divides C needs no channel mask, but its rows should be 64 bytes or more.
@@ -129,18 +129,18 @@ def load_parameter(
 
 
 @triton.jit
-def table_row(
-    table: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.constexpr
+def row_pointers(
+    rows: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Pointers into an fp32 [rows, N, C] table."""
-    return table + (tl.cast(samples, tl.int64) * row + sample) * C + channel
+    """Pointers into an fp32 [rows, N, C] tensor, such as the coefficients."""
+    return rows + (tl.cast(samples, tl.int64) * row + sample) * C + channel
 
 
 @triton.jit
 def load_row(
-    table: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.constexpr
+    rows: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(table_row(table, row, sample, samples, channel, C), channel < C, other=0.0)
+    return tl.load(row_pointers(rows, row, sample, samples, channel, C), channel < C, other=0.0)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from torch import Tensor
 from mmvto_fast.kernels.device import multiprocessors, on_device_of
 from mmvto_fast.kernels.per_channel import sample_stride
 
-# Starting points, not yet tuned on a card. More programs would mean more partials to write and sum.
+# Starting points, not yet tuned on a GPU. More programs would mean more partials to write and sum.
 TILE_ELEMENTS = 2048
 NUM_WARPS = 8
 PROGRAMS_PER_SM = 2
@@ -68,14 +68,14 @@ def adaln_forward(
     film = 1.0 + _load(scale + sample * scale_stride + column, column < W)
     offset = _load(shift + sample * shift_stride + column, column < W)
     if branch is not None:
-        opening = _load(gate + sample * gate_stride + column, column < W)
+        gate_row = _load(gate + sample * gate_stride + column, column < W)
     for start in tl.range(0, count, BLOCK_T, num_stages=STAGES):
         token = start + tl.arange(0, BLOCK_T)[:, None]
         row, mask = first + token, (token < count) & (column < W)
         values = _load(x + row * W + column, mask)
         if branch is not None:
             # Rounded first: the backward pass sees the stream as it is stored.
-            rounded = (values + opening * _load(branch + row * W + column, mask)).to(stream.dtype.element_ty)
+            rounded = (values + gate_row * _load(branch + row * W + column, mask)).to(stream.dtype.element_ty)
             tl.store(stream + row * W + column, rounded, mask)
             values = rounded.to(tl.float32)
         normalized, _rstd = _standardize(values, mask, eps, W)
@@ -112,7 +112,7 @@ def adaln_backward(
     film = 1.0 + _load(scale + sample * scale_stride + column, column < W)
     offset = _load(shift + sample * shift_stride + column, column < W)
     if branch is not None:
-        opening = _load(gate + sample * gate_stride + column, column < W)
+        gate_row = _load(gate + sample * gate_stride + column, column < W)
     grad_gate = tl.zeros((BLOCK_T, BLOCK_W), tl.float32)
     grad_scale = tl.zeros((BLOCK_T, BLOCK_W), tl.float32)
     grad_shift = tl.zeros((BLOCK_T, BLOCK_W), tl.float32)
@@ -131,7 +131,7 @@ def adaln_backward(
             dx += _load(grad_stream + row * W + column, mask)
         tl.store(grad_x + row * W + column, dx, mask)
         if branch is not None:
-            tl.store(grad_branch + row * W + column, dx * opening, mask)
+            tl.store(grad_branch + row * W + column, dx * gate_row, mask)
             grad_gate += dx * _load(branch + row * W + column, mask)
     pointers = partials + tl.program_id(0).to(tl.int64) * 3 * W + column
     tl.store(pointers, tl.sum(grad_gate, 0)[None, :], column < W)
@@ -156,20 +156,20 @@ def _options(x: Tensor, y: Tensor) -> dict[str, int]:
 
 
 def forward(
-    x: Tensor, branch: Tensor | None, tables: list[Tensor | None], eps: float, stream: Tensor | None, y: Tensor
+    x: Tensor, branch: Tensor | None, modulation: list[Tensor | None], eps: float, stream: Tensor | None, y: Tensor
 ) -> None:
-    """`tables` are gate, scale and shift. All else is contiguous [B, L, W]; `y` may be wider, and its rest is left."""
+    """`modulation` is gate, scale and shift. All else is contiguous [B, L, W]; `y` may have more columns."""
     options = _options(x, y)
     with on_device_of(x):
         adaln_forward[(len(x) * options["splits"],)](
-            x, branch, *tables, stream, y, *map(sample_stride, tables), eps, **options
+            x, branch, *modulation, stream, y, *map(sample_stride, modulation), eps, **options
         )
 
 
 def backward(
     stream: Tensor,
     branch: Tensor | None,
-    tables: list[Tensor | None],
+    modulation: list[Tensor | None],
     eps: float,
     grad_y: Tensor,
     grad_stream: Tensor | None,
@@ -182,7 +182,7 @@ def backward(
     partials = stream.new_empty((len(stream), options["splits"], 3, stream.shape[2]), dtype=torch.float32)
     with on_device_of(stream):
         adaln_backward[(len(stream) * options["splits"],)](
-            stream, branch, *tables, grad_y, grad_stream, grad_x, grad_branch, y, partials,
-            *map(sample_stride, tables), eps, **options,
+            stream, branch, *modulation, grad_y, grad_stream, grad_x, grad_branch, y, partials,
+            *map(sample_stride, modulation), eps, **options,
         )  # fmt: skip
     return partials.sum(1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmvto_fast.kernels.device import on_device_of
 
-# A starting point, not yet tuned on a card.
+# A starting point, not yet tuned on a GPU.
 TILE_ELEMENTS = 4096
 NUM_WARPS = 4
 
