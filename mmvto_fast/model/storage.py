@@ -16,7 +16,7 @@ from torch import Tensor
 from mmvto_fast.formats import Format, brief, read_json, reading
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.trained_on import TrainedOn
-from mmvto_fast.publishing import Writer, current, held_folder, write_file, write_together
+from mmvto_fast.publishing import Writer, current, held_folder, write_together
 
 if TYPE_CHECKING:
     from mmvto_fast.model.udit import UDiT
@@ -30,9 +30,6 @@ _RUN_KEY = "run_format_version"  # in the `config.json` of a run
 _LOAD_ATTEMPTS = 3
 
 Folder = str | os.PathLike[str]
-
-
-write_atomically = write_file
 
 
 def save_config(
