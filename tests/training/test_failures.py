@@ -64,6 +64,15 @@ def test_so_they_are_when_one_rank_of_two_fails(out, recipe, unbroken, start, mo
     assert_same_to_rounding(out, unbroken, start)
 
 
+def test_rank_zero_saves_when_it_outlives_another_replica(out, recipe):
+    launch = Launch(out, *recipe, "--steps", 1000, "--steps", 1, ranks=2)
+    launch.wait_for_step(2)
+    launch.processes[1].kill()
+    launch.wait_until(lambda: False)
+    assert checkpoints(out) == [f"step-{len(rows(out)):09d}"], launch.output
+    assert (out / "model.safetensors").exists()
+
+
 def test_a_worker_killed_during_an_update_does_not_tear_it(out, recipe):
     output = Launch(out, *recipe, "--workers", 1, "--steps", 50, "--steps", 1, prepare=_kill_the_worker).finish(1)
     assert "error: the data loader failed" in output

@@ -131,7 +131,7 @@ def _allocate_too_much():
         (("--preset", "tiny"), "does not have the sizes of the preset tiny"),
         (("--max-time", "soon"), "--max-time must be like"),
         (("--learning-rate", "nan"), "learning_rate must be a number above 0"),
-        (("--resolution", "102400x51200", "--steps", 1), "to 8,192"),
+        (("--resolution", "102400x51200", "--steps", 1), "at most 8192"),
         (("--resolution", "1024x512", "--steps", 1, "--batch-size", 512, "--micro-batch", 512), "lower --micro-batch"),
         (("--tensorboard",), "mmvto_fast[tensorboard]"),
         (("--optimizer", "adam8bit"), "mmvto_fast[torchao]"),
