@@ -24,8 +24,9 @@ from mmvto_fast.model.frozen import fingerprint, frozen_copy
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.model.trained_on import TrainedOn
 from mmvto_fast.model.udit import UDiT
-from mmvto_fast.nn.execution import is_plain
+from mmvto_fast.nn.execution import has_own_method, is_plain
 from mmvto_fast.ops.tensors import check_tensor
+from mmvto_fast.ops.torch_internals import runs_more_than_forward
 from mmvto_fast.tryon.learned import check_kinds, check_layout
 from mmvto_fast.tryon.person_features import PersonFeatures
 
@@ -152,8 +153,9 @@ class TryOnPipeline:
         if not (features and is_plain(self.model, UDiT)):
             return called_velocity(self.model, features or conditions, conditions.drop(1), guidance)
         velocity = guided_velocity(self.model, features, guidance)
-        replays = self._replays and all(is_plain(layer, type(layer)) for layer in self.model.modules())
-        return Replayed(velocity, self.device) if replays else velocity
+        # A graph would run a hook's or a patch's Python only once.
+        altered = (runs_more_than_forward(layer) or has_own_method(layer, "forward") for layer in self.model.modules())
+        return Replayed(velocity, self.device) if self._replays and not any(altered) else velocity
 
     def check(self, conditions: Conditions, person_features: PersonFeatures | None = None) -> None:
         """Raise unless the model has learned these garment kinds and layouts, and the features are this person's."""

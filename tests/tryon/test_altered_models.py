@@ -84,6 +84,14 @@ def test_a_model_that_was_quantised_from_bf16_runs_at_either_precision(name, pre
     assert relative_error(velocity_of(altered(ALTERATIONS[name], dtype=torch.bfloat16), precision), want) < 0.2
 
 
+@pytest.mark.parametrize("name", [None, "layer hook", "layer patch"])
+def test_only_an_unaltered_model_is_replayed_as_a_graph(name, monkeypatch):
+    monkeypatch.setattr("mmvto_fast.tryon.pipeline.Replayed", lambda *_: "graph")
+    pipeline = TryOnPipeline(altered(ALTERATIONS[name]) if name else random_model(), RESOLUTION, precision="fp32")
+    pipeline._replays = True  # as on a GPU
+    assert (pipeline.velocity(mixed_batch((1,))[2], 2.0) == "graph") == (name is None)
+
+
 def test_a_hook_records_into_its_own_object():
     class Recorder:
         calls = 0
