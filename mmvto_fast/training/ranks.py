@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.rendezvous import rendezvous
 
 from mmvto_fast.environment import default_device
 
@@ -24,7 +25,7 @@ class Ranks:
     index: int = 0
     count: int = 1
     per_node: int = 1
-    store: dist.Store | None = None
+    store: Any = None  # the rendezvous store, whose class torch's annotations do not export
     group: dist.ProcessGroup | None = None  # in place of the default one
 
     @property
@@ -51,7 +52,7 @@ class Ranks:
         """Run `action` on every rank. Every rank gets all the results, or raises the first error."""
         if self.count == 1:
             return [action()]
-        outcomes = [None] * self.count
+        outcomes: list[object] = [None] * self.count
         dist.all_gather_object(outcomes, _attempt(action), group=self.group)
         return _results(outcomes)
 
@@ -81,7 +82,7 @@ def join_ranks() -> Iterator[Ranks]:
         if per_node > torch.cuda.device_count():
             raise ValueError(f"--nproc-per-node is {per_node}, and this node has {torch.cuda.device_count()} GPUs")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    store, index, count = next(dist.rendezvous("env://", timeout=PATIENCE))
+    store, index, count = next(rendezvous("env://", timeout=PATIENCE))
     device = default_device()
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, timeout=PATIENCE, world_size=count, rank=index, store=store, device_id=device_id)

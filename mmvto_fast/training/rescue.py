@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import cast
 
 import torch.distributed as dist
 
@@ -23,7 +24,7 @@ POLL_SECONDS = 0.5
 
 @contextmanager
 def saving_on_failure(run: Run) -> Iterator[None]:
-    alarm = _Alarm(run, run.ranks.store) if run.ranks.store and run.ranks.count > 1 else None
+    alarm = _Alarm(run) if run.ranks.count > 1 else None
     try:
         yield
     except Exception as error:
@@ -38,12 +39,14 @@ def saving_on_failure(run: Run) -> Iterator[None]:
 
 
 class _Alarm:
-    def __init__(self, run: Run, store: dist.Store) -> None:
+    def __init__(self, run: Run) -> None:
         self._run, ranks = run, run.ranks
-        self._store = dist.PrefixStore(ranks.on_leader(lambda: uuid.uuid4().hex), store)  # a store outlives a restart
+        prefix = ranks.on_leader(lambda: uuid.uuid4().hex)  # a store may outlive a restart
+        self._store = dist.PrefixStore(prefix, ranks.store)  # type: ignore[attr-defined]
         self._savers = Ranks(ranks.device)
         if run.recipe.parallel == "fsdp":
-            self._savers = replace(ranks, group=dist.new_group(backend="gloo", timeout=PATIENCE))
+            group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
+            self._savers = replace(ranks, group=group)
         self._is_saver = ranks.is_leader or self._savers.count > 1
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
