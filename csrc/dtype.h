@@ -13,7 +13,7 @@
 
 namespace mmvto {
 
-// Numbered as FLOAT_DTYPES in mmvto_fast/ops/checks.py.
+// Numbered as FLOAT_DTYPES in mmvto_fast/ops/tensors.py.
 enum class DType : int { float32, bfloat16, float16 };
 
 struct BFloat16 {

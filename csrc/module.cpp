@@ -9,6 +9,7 @@
 #include "norm/arguments.h"
 #include "norm/cpu.h"
 #include "norm/cuda.h"
+#include "tokens/arguments.h"
 
 namespace py = pybind11;
 namespace attention = mmvto::attention;
@@ -26,6 +27,12 @@ PYBIND11_MODULE(_C, module) {
       "norm_backward_cpu", [](const BackwardArgument& p, int threads) { cpu::backward(make_backward(p), threads); },
       without_gil);
   module.def("norm_add_cpu", [](const AddArgument& p, int threads) { cpu::add(make_add(p), threads); }, without_gil);
+
+  module.def("adaln_forward_cpu", mmvto::tokens::adaln_forward_cpu, without_gil);
+  module.def("adaln_backward_cpu", mmvto::tokens::adaln_backward_cpu, without_gil);
+  module.def("gelu_cpu", mmvto::tokens::gelu_cpu, without_gil);
+  module.def("head_norm_forward_cpu", mmvto::tokens::head_norm_forward_cpu, without_gil);
+  module.def("head_norm_backward_cpu", mmvto::tokens::head_norm_backward_cpu, without_gil);
 
   namespace dense = attention::cpu;
   module.def("attention_plan_cpu", [](const dense::ShapeArgument& shape, int dtype, bool backward, int threads) {

@@ -12,8 +12,8 @@ using Address = uintptr_t;
 // samples, channels, pixels, groups, channels_last, dtype
 using ShapeArgument = std::tuple<int64_t, int64_t, int64_t, int64_t, bool, int>;
 // address, dtype, sample stride
-using TableArgument = std::tuple<Address, int, int64_t>;
-using ParametersArgument = std::array<TableArgument, 5>;
+using PerChannelArgument = std::tuple<Address, int, int64_t>;
+using ParametersArgument = std::array<PerChannelArgument, 5>;
 
 template <class T = void>
 T* pointer(Address address) {
@@ -25,13 +25,14 @@ inline Shape make_shape(const ShapeArgument& shape) {
   return {samples, channels, pixels, groups, channels_last, DType(dtype)};
 }
 
-inline Table make_table(const TableArgument& table) {
-  const auto [address, dtype, sample_stride] = table;
+inline PerChannel make_per_channel(const PerChannelArgument& parameter) {
+  const auto [address, dtype, sample_stride] = parameter;
   return {pointer(address), DType(dtype), sample_stride};
 }
 
 inline Parameters make_parameters(const ParametersArgument& t) {
-  return {make_table(t[0]), make_table(t[1]), make_table(t[2]), make_table(t[3]), make_table(t[4])};
+  const auto at = [&](int index) { return make_per_channel(t[index]); };
+  return {at(0), at(1), at(2), at(3), at(4)};
 }
 
 // shape, parameters, silu, eps, addresses in the order of `Forward`
@@ -54,11 +55,12 @@ inline Backward make_backward(const BackwardArgument& problem) {
 }
 
 // shape, bias, addresses in the order of `Add`
-using AddArgument = std::tuple<ShapeArgument, TableArgument, std::array<Address, 4>>;
+using AddArgument = std::tuple<ShapeArgument, PerChannelArgument, std::array<Address, 4>>;
 
 inline Add make_add(const AddArgument& problem) {
   const auto& [shape, bias, at] = problem;
-  return {make_shape(shape), pointer(at[0]), pointer(at[1]), make_table(bias), pointer(at[2]), pointer<float>(at[3])};
+  return {make_shape(shape), pointer(at[0]), pointer(at[1]), make_per_channel(bias),
+          pointer(at[2]),    pointer<float>(at[3])};
 }
 
 }  // namespace mmvto::norm

@@ -1,4 +1,4 @@
-// Cuts a map into tiles, spreads them over threads, and does the per-channel maths between the sweeps in double.
+// Cuts a feature map into tiles, spreads them over threads, and does the per-channel maths between sweeps in double.
 //
 // The forward pass reads x twice and writes y. The backward pass reads x and dy twice and writes dx. The tiles depend
 // on the shape alone, and their sums merge in a fixed order, so results repeat bit for bit.
@@ -100,17 +100,17 @@ class Tiling {
     return sums;
   }
 
-  // Repeats the tile's part of an [N, C] table over the lanes.
-  void spread(const float* table, const Tile& tile, float* lanes) const {
-    const float* row = table + tile.sample * shape_.channels + tile.first_channel;
+  // Repeats the tile's part of [N, C] values over the lanes.
+  void spread(const float* values, const Tile& tile, float* lanes) const {
+    const float* row = values + tile.sample * shape_.channels + tile.first_channel;
     if (width_ == 1) return void(std::fill_n(lanes, period_, *row));
     for (int64_t lane = 0; lane < period_; lane += width_) std::copy_n(row, width_, lanes + lane);
   }
 
   void spread_coefficients(const float* coefficients, const Tile& tile, const Lanes& lanes) const {
-    spread(coefficients + table_index(shape_, kCenter, 0, 0), tile, lanes.center);
-    spread(coefficients + table_index(shape_, kGain, 0, 0), tile, lanes.gain);
-    spread(coefficients + table_index(shape_, kOffset, 0, 0), tile, lanes.offset);
+    spread(coefficients + statistic_index(shape_, kCenter, 0, 0), tile, lanes.center);
+    spread(coefficients + statistic_index(shape_, kGain, 0, 0), tile, lanes.gain);
+    spread(coefficients + statistic_index(shape_, kOffset, 0, 0), tile, lanes.offset);
   }
 
   // Calls body(sample, first_channel, last_channel) for every group.
@@ -150,7 +150,7 @@ void forward(const Forward& p, int threads) {
   tiling.for_each_group([&](int64_t sample, int64_t first, int64_t last) {
     const auto moments_of = [&](int64_t channel) -> Moments<double> {
       if (!p.moments) return channel_moments(sums[sample * shape.channels + channel], shape.pixels);
-      const auto given = [&](int row) { return p.moments[table_index(shape, row, sample, channel)]; };
+      const auto given = [&](int row) { return p.moments[statistic_index(shape, row, sample, channel)]; };
       return {1, given(kMean), given(kVariance)};
     };
     Moments<double> group;

@@ -126,10 +126,10 @@ void gradient_sums(const Backward& p, const Run& run, const Lanes& lanes) {
     using T = decltype(type);
     const T *x = static_cast<const T*>(p.x), *grad_y = static_cast<const T*>(p.grad_y);
     T* y = static_cast<T*>(p.y);
-    const int64_t step = kBlockPeriods * run.period, end = run.first + run.count;
-    for (int64_t first = run.first; first < end; first += step) {
+    const int64_t block = kBlockPeriods * run.period, end = run.first + run.count;
+    for (int64_t first = run.first; first < end; first += block) {
       clear_block(run, lanes);
-      for_each_vector(first, lesser(first + step, end), run.period, [=](int64_t at, int64_t lane, int count) MMVTO_BODY {
+      for_each_vector(first, lesser(first + block, end), run.period, [=](int64_t at, int64_t lane, int count) MMVTO_BODY {
         const Floats centered = load(x + at, count) - load(lanes.center + lane);
         const auto activation = activate_at<T, silu>(centered, lanes, lane);
         const Floats dz = first_lanes(load(grad_y + at, count) * activation.derivative, count);
@@ -163,7 +163,7 @@ void write_input_gradient(const Backward& p, const Run& run, const Lanes& lanes)
 
 }  // namespace
 
-// The build names the table after the instruction set.
+// The build names these after the instruction set.
 const Sweeps MMVTO_TABLE{moments, add, normalize, gradient_sums, write_input_gradient};
 
 }  // namespace mmvto::norm::cpu

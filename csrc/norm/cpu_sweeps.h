@@ -1,8 +1,8 @@
 // The loops that touch every element. cpu_sweeps.cpp is compiled once for each instruction set.
 //
 // A sweep sees a flat run of elements whose coefficients repeat every `period` elements, a whole number of vectors.
-// That one shape serves both layouts and any channel count: channels-last repeats the C channels' coefficients until
-// they fill whole vectors, and contiguous repeats one channel's.
+// That one shape serves both memory formats and any channel count: channels-last repeats the C channels' coefficients
+// until they fill whole vectors, and contiguous repeats one channel's.
 #pragma once
 
 #include "norm/problem.h"

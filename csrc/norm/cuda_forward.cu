@@ -69,7 +69,7 @@ struct ForwardPass {
  private:
   static __device__ __forceinline__ Sum given_or(const Sum& swept, const Forward& p, int64_t sample, int64_t channel) {
     if (!p.moments) return swept;
-    const auto given = [&](int row) { return p.moments[table_index(p.shape, row, sample, channel)]; };
+    const auto given = [&](int row) { return p.moments[statistic_index(p.shape, row, sample, channel)]; };
     return {{1, given(kMean), given(kVariance)}};
   }
 };

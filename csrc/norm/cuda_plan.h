@@ -6,7 +6,7 @@
 //   channels-last   a vector is `width` channels of one pixel; neighbouring threads are neighbouring columns
 //   contiguous      a vector is `width` pixels of one channel; neighbouring threads are neighbouring rows
 //
-// Either way a warp reads whole runs of memory, and one kernel serves both layouts.
+// Either way a warp reads whole runs of memory, and one kernel serves both memory formats.
 #pragma once
 
 #include <initializer_list>

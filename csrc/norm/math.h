@@ -89,13 +89,13 @@ MMVTO_INLINE Coefficients fold(const Forward& p, int64_t sample, int64_t channel
 }
 
 MMVTO_INLINE void store_coefficients(const Forward& p, int64_t sample, int64_t channel, const Coefficients& c) {
-  const auto at = [&](int row) -> float& { return p.coefficients[table_index(p.shape, row, sample, channel)]; };
+  const auto at = [&](int row) -> float& { return p.coefficients[statistic_index(p.shape, row, sample, channel)]; };
   at(kCenter) = c.center, at(kGain) = c.gain, at(kOffset) = c.offset;
   at(kRstd) = c.rstd, at(kChannelMean) = c.channel_mean;
 }
 
 MMVTO_INLINE Coefficients load_coefficients(const Backward& p, int64_t sample, int64_t channel) {
-  const auto at = [&](int row) { return p.coefficients[table_index(p.shape, row, sample, channel)]; };
+  const auto at = [&](int row) { return p.coefficients[statistic_index(p.shape, row, sample, channel)]; };
   return {at(kCenter), at(kGain), at(kOffset), at(kRstd), at(kChannelMean)};
 }
 

@@ -5,7 +5,7 @@
 
 namespace mmvto::norm {
 
-// Every map of one call is dense and has this shape, dtype and layout. Its address need only suit its dtype.
+// Every feature map of one call is dense and has this shape, dtype and memory format. Its address need only suit its dtype.
 struct Shape {
   int64_t samples, channels, pixels, groups;
   bool channels_last;  // [N, P, C] in memory, or else [N, C, P]
@@ -14,8 +14,8 @@ struct Shape {
   MMVTO_INLINE int64_t group_size() const { return channels / groups; }
 };
 
-// An optional [N, C] table in any float dtype. A sample stride of 0 gives every sample the same row.
-struct Table {
+// An optional [N, C] parameter in any float dtype. A sample stride of 0 gives every sample the same row.
+struct PerChannel {
   void* data;
   DType dtype;
   int64_t sample_stride;
@@ -34,16 +34,16 @@ struct Table {
 };
 
 struct Parameters {
-  Table weight, bias, scale, shift, pre_bias;
+  PerChannel weight, bias, scale, shift, pre_bias;
 };
 
-// The rows of the fp32 [5, N, C] table that the forward pass leaves for the backward pass; see math.h.
+// The rows of the fp32 [5, N, C] coefficients that the forward pass leaves for the backward pass; see math.h.
 enum CoefficientRow { kCenter, kGain, kOffset, kRstd, kChannelMean, kCoefficientRows };
 
-// The rows of an fp32 [2, N, C] table of moments: each channel's mean and biased variance over its pixels.
+// The rows of the fp32 [2, N, C] moments: each channel's mean and biased variance over its pixels.
 enum MomentRow { kMean, kVariance };
 
-MMVTO_INLINE int64_t table_index(const Shape& shape, int row, int64_t sample, int64_t channel) {
+MMVTO_INLINE int64_t statistic_index(const Shape& shape, int row, int64_t sample, int64_t channel) {
   return (row * shape.samples + sample) * shape.channels + channel;
 }
 
@@ -77,7 +77,7 @@ struct Add {
   Shape shape;
   const void* x;
   const void* other;
-  Table bias;
+  PerChannel bias;
   void* sum;
   float* moments;
 };

@@ -37,7 +37,7 @@ def auto(family, like=SMALL, form=""):
 @pytest.mark.parametrize(
     ("arch", "picks"),
     [
-        ("cpu", ["cpu", "reference", "sdpa"]),
+        ("cpu", ["cpu", "cpu", "sdpa"]),
         *((arch, ["triton", "triton", "sdpa"]) for arch in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.dispatch import cpu_refusal, cuda_refusal
-from mmvto_fast.ops.native import DTYPE_CODES, C
+from mmvto_fast.ops.native import DTYPE_CODES, C, per_channel
 from mmvto_fast.ops.tensors import addresses
 from mmvto_fast.ops.torch_internals import current_stream_handle
 
@@ -36,7 +36,7 @@ class Native:
         coefficients: Tensor,
     ) -> None:
         maps = addresses(x, moments, y, coefficients)
-        self.run_forward((_shape(x, channels_last, groups), _per_channel(parameters), silu, eps, maps), x)
+        self.run_forward((_shape(x, channels_last, groups), per_channel(parameters), silu, eps, maps), x)
 
     def backward(
         self,
@@ -54,7 +54,7 @@ class Native:
         grads: Sequence[Tensor | None],
     ) -> None:
         maps = addresses(x, coefficients, grad_y, grad_residual, sums, grad_x, y)
-        problem = _shape(x, channels_last, groups), _per_channel(parameters), silu, maps, _per_channel(grads)
+        problem = _shape(x, channels_last, groups), per_channel(parameters), silu, maps, per_channel(grads)
         self.run_backward(problem, x)
 
 
@@ -63,18 +63,10 @@ def _shape(x: Tensor, channels_last: bool, groups: int) -> tuple[int, ...]:
     return samples, channels, x.numel() // (samples * channels), groups, channels_last, DTYPE_CODES[x.dtype]
 
 
-def _per_channel(tensors: Sequence[Tensor | None]) -> list[tuple[int, int, int]]:
-    """Address, dtype and sample stride, of [C], [1, C] or [N, C] tensors."""
-    return [
-        (0, 0, 0) if x is None else (x.data_ptr(), DTYPE_CODES[x.dtype], x.stride(0) if x.numel() > x.size(-1) else 0)
-        for x in tensors
-    ]
-
-
 def _add_on_cpu(
     x: Tensor, channels_last: bool, other: Tensor, bias: Tensor | None, total: Tensor, moments: Tensor
 ) -> None:
-    problem = _shape(x, channels_last, 1), *_per_channel([bias]), addresses(x, other, total, moments)
+    problem = _shape(x, channels_last, 1), *per_channel([bias]), addresses(x, other, total, moments)
     C.norm_add_cpu(problem, torch.get_num_threads())
 
 

@@ -9,12 +9,12 @@ from mmvto_fast.ops.conv import passes
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, first_derivative_only, inputs_of, private_op
-from mmvto_fast.ops.tensors import unit_stride, unit_strides
-from mmvto_fast.ops.tokens import reference, triton
+from mmvto_fast.ops.tensors import check_tensor, unit_stride, unit_strides
+from mmvto_fast.ops.tokens import cpu, reference, triton
 from mmvto_fast.ops.tokens.reference import EPS
 
 # A backend has the five launchers of `reference`.
-TOKENS: Family[Any] = Family("tokens", {"reference": reference, "triton": triton})
+TOKENS: Family[Any] = Family("tokens", {"reference": reference, "cpu": cpu, "triton": triton})
 
 
 class AdaLNLinear(torch.autograd.Function):
@@ -186,6 +186,11 @@ def adaln_forward(
     appended: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
+    for name, row in (("gate", gate), ("scale", scale), ("shift", shift)):
+        if row is not None:  # one row may serve every sample
+            check_tensor(f"adaLN's {name}", row, (1 if len(row) == 1 else len(x), x.shape[2]), device=x.device)
+    if branch is not None:
+        check_tensor("the residual branch", branch, x.shape, device=x.device)
     y, stream = _adaln_results(x, branch, gate, scale, shift, appended, backend)
     if x.numel() > 0:
         operands = x.contiguous(), _dense(branch, x), unit_strides(gate, scale, shift), EPS
@@ -260,6 +265,10 @@ def _heads_results(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None
 @private_op(fake=_heads_results, traffic=lambda call: 2 * nbytes(*call.out_val))
 def heads_forward(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, backend: str) -> list[Tensor]:
     """The fields of `Heads`, then v."""
+    if log_gain is not None:
+        check_tensor("log_gain", log_gain, packed.shape[3:4], device=packed.device)
+    if extra is not None:
+        check_tensor("the extra tokens", extra, (len(packed), "M", 2, *packed.shape[3:]), [packed.dtype], packed.device)
     q, k, q_rstd, k_rstd, extra_rstd, v = results = _heads_results(packed, extra, log_gain, backend)
     packed, tokens, normalize = unit_stride(packed), packed.shape[1], TOKENS.backends[backend].head_norm_forward
     if log_gain is not None and q.numel() > 0:
