@@ -60,7 +60,7 @@ def norm(leaf):
 def bare_cpu_attention(like, keys):
     """The native call, with its plan and its workspace made beforehand."""
     shape, code = (1, TOKENS, keys, HEADS, HEAD_SIZE), norm_native.DTYPE_CODES[like.dtype]
-    threads, parts, floats = _C.attention_plan_cpu(shape, code, False, torch.get_num_threads())
+    threads, parts, floats = _C.attention_partition_cpu(shape, code, False, torch.get_num_threads())
     workspace, table = torch.empty(floats), torch.empty(1, HEADS, TOKENS)
 
     def kernel(q, k, v, scale):

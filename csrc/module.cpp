@@ -35,9 +35,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("head_norm_backward_cpu", mmvto::tokens::head_norm_backward_cpu, without_gil);
 
   namespace dense = attention::cpu;
-  module.def("attention_plan_cpu", [](const dense::ShapeArgument& shape, int dtype, bool backward, int threads) {
-    const dense::Plan plan = dense::plan(dense::make_shape(shape), mmvto::DType(dtype), backward, threads);
-    return std::tuple(plan.threads, plan.parts, plan.workspace_floats);
+  module.def("attention_partition_cpu", [](const dense::ShapeArgument& shape, int dtype, bool backward, int threads) {
+    const dense::Partition cut = dense::partition(dense::make_shape(shape), mmvto::DType(dtype), backward, threads);
+    return std::tuple(cut.threads, cut.parts, cut.workspace_floats);
   });
   module.def(
       "attention_forward_cpu",
@@ -70,7 +70,7 @@ PYBIND11_MODULE(_C, module) {
       },
       without_gil);
 
-  module.attr("ATTENTION_HOST_TABLE_ENTRIES") = attention::Table::kHostEntries;
+  module.attr("ATTENTION_HOST_SELECTION_ENTRIES") = attention::Selection::kHostEntries;
   module.attr("ATTENTION_MOST_TOKEN_STRIDE") = attention::View::kMostTokenStride;
   module.attr("ATTENTION_SHARED_BYTES") = attention::cuda::shared_bytes();
   module.def("attention_workspace_floats", [](const attention::ShapeArgument& shape, bool deterministic) {

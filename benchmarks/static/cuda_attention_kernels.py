@@ -14,14 +14,14 @@ def rows(arch: int) -> list[Row]:
 
 
 def _row(arch: int, code: MachineCode) -> Row:
-    plan = re.search(r"\w+Plan<.*?>", code.kernel)  # the kernels that only move memory have none
+    tiling = re.search(r"\w+Tiling<.*?>", code.kernel)  # the kernels that only move memory have none
     return Row(
         arch,
         "cuda",
         "any lengths",
         code,
-        _C.ATTENTION_SHARED_BYTES[plan.group()] if plan else 0,
-        needs_matrix_instructions=plan is not None,
+        _C.ATTENTION_SHARED_BYTES[tiling.group()] if tiling else 0,
+        needs_matrix_instructions=tiling is not None,
         needs_warpgroups_on_hopper=False,
         most_shared_bytes=min(SHARED_MEMORY_LIMITS.values()),
     )

@@ -16,10 +16,10 @@ using ViewArgument = std::tuple<uintptr_t, int64_t, int64_t, int64_t, int64_t>;
 // k, v, tokens
 using PartArgument = std::tuple<ViewArgument, ViewArgument, int>;
 // address, bytes in an entry, whether it is on the CPU, slots, rows of k
-using TableArgument = std::tuple<uintptr_t, int, bool, int, int>;
-// shape, dtype, scale, q, parts, table
+using SelectionArgument = std::tuple<uintptr_t, int, bool, int, int>;
+// shape, dtype, scale, q, parts, selection
 using ProblemArgument =
-    std::tuple<ShapeArgument, int, float, ViewArgument, std::array<PartArgument, kParts>, TableArgument>;
+    std::tuple<ShapeArgument, int, float, ViewArgument, std::array<PartArgument, kParts>, SelectionArgument>;
 
 inline Shape make_shape(const ShapeArgument& shape) {
   const auto [samples, queries, heads, head_size] = shape;
@@ -40,19 +40,20 @@ inline KeysAndValues make_part(const PartArgument& part) {
   return {make_view(k, tokens), make_view(v, tokens)};
 }
 
-inline Table make_table(const TableArgument& argument, int samples) {
+inline Selection make_selection(const SelectionArgument& argument, int samples) {
   const auto [address, entry_bytes, on_host, slots, pool_size] = argument;
-  Table table{reinterpret_cast<const void*>(address), entry_bytes, slots, pool_size, {}};
+  Selection selection{reinterpret_cast<const void*>(address), entry_bytes, slots, pool_size, {}};
   if (int64_t{samples} * slots > 1 << 30) throw std::length_error("a batch may have at most 2^30 slots");
-  if (!on_host) return table;
-  if (samples * slots > Table::kHostEntries) throw std::length_error("this table is too large to stay on the CPU");
-  for (int index = 0; index < samples * slots; ++index) table.host_entries[index] = int32_t(table[index]);
-  table.entries = nullptr;
-  return table;
+  if (!on_host) return selection;
+  if (samples * slots > Selection::kHostEntries)
+    throw std::length_error("this selection is too large to stay on the CPU");
+  for (int index = 0; index < samples * slots; ++index) selection.host_entries[index] = int32_t(selection[index]);
+  selection.entries = nullptr;
+  return selection;
 }
 
 inline Problem make_problem(const ProblemArgument& problem) {
-  const auto& [sizes, dtype, scale, q, parts, table] = problem;
+  const auto& [sizes, dtype, scale, q, parts, selection] = problem;
   const Shape shape = make_shape(sizes);
   return {shape,
           DType(dtype),
@@ -60,7 +61,7 @@ inline Problem make_problem(const ProblemArgument& problem) {
           scale * kLog2E,
           make_view(q, shape.queries),
           {make_part(parts[kNamed]), make_part(parts[kConditioning])},
-          make_table(table, shape.samples)};
+          make_selection(selection, shape.samples)};
 }
 
 // problem, zeros, out, lse

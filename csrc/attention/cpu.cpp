@@ -59,7 +59,7 @@ void run(const Call& p, void (*body)(const Call&, const Task&, float*), bool bac
 
 }  // namespace
 
-Plan plan(const Shape& shape, DType dtype, bool backward, int most_threads) {
+Partition partition(const Shape& shape, DType dtype, bool backward, int most_threads) {
   const int64_t heads = shape.samples * shape.heads, units = Axis(shape, backward).units();
   const double multiplies = double(heads) * shape.queries * shape.keys * shape.head_size;
   const int64_t threads = int64_t(std::clamp<double>(multiplies / kLeastThreadMultiplies, 1, most_threads));

@@ -1,4 +1,4 @@
-// Dense flash attention on the CPU. Python plans the calls that skip absent garments, as it does for a library.
+// Dense flash attention on the CPU. Python picks the calls that skip absent garments, as it does for a library.
 #pragma once
 
 #include "dtype.h"
@@ -31,12 +31,12 @@ struct Backward : Problem {
 };
 
 // How a call is spread over threads. The workspace need not be initialised.
-struct Plan {
+struct Partition {
   int threads, parts;
   int64_t workspace_floats;
 };
 
-Plan plan(const Shape& shape, DType dtype, bool backward, int most_threads);
+Partition partition(const Shape& shape, DType dtype, bool backward, int most_threads);
 void forward(const Problem& problem, int threads, float* workspace);
 void backward(const Backward& problem, int threads, float* workspace);
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "attention/problem.h"
-#include "cuda/card.h"
+#include "cuda/device.h"
 
 namespace mmvto::attention::cuda {
 
@@ -15,7 +15,7 @@ void backward(const Backward& problem, const gpu::Queue& queue);
 // Of the backward pass. The workspace need not be initialised.
 int64_t workspace_floats(const Shape& shape, bool deterministic);
 
-// For the static report: what a launch asks for, by the plan in the kernel's name. Machine code does not record it.
+// For the static report: what a launch asks for, by the tiling in the kernel's name. Machine code does not record it.
 std::map<std::string, int> shared_bytes();
 
 }  // namespace mmvto::attention::cuda

@@ -80,8 +80,8 @@ __global__ void __launch_bounds__(kRowThreads) round_kernel(int64_t first_sample
 
 template <class T, int HeadSize>
 void launch_backward(const gpu::Launcher& launcher, const Backward& p) {
-  using Keys = KeyGradientPlan<HeadSize>;
-  using Queries = QueryGradientPlan<HeadSize>;
+  using Keys = KeyGradientTiling<HeadSize>;
+  using Queries = QueryGradientTiling<HeadSize>;
   const Workspace workspace(p.shape, p.workspace);
   const gpu::Grid rows = RowPlace::grid(p.shape, kRowThreads);
   launcher.launch("launching prepare_kernel", prepare_kernel<T, HeadSize>, rows, p, workspace);

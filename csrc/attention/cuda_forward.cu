@@ -12,36 +12,37 @@
 
 namespace mmvto::attention::cuda {
 
-template <class T, class Plan>
+template <class T, class Tiling>
 MMVTO_ATTENTION_KERNEL forward_kernel(int64_t first_sample, const __grid_constant__ Forward p) {
-  constexpr int kThreads = Plan::kThreads, kRows = Plan::kQueries * gpu::kWarpLanes / kThreads;
-  auto& shared = gpu::dynamic_shared<typename Plan::Shared>();
-  using Own = QueryPlace<Plan::kQueries>;
+  constexpr int kThreads = Tiling::kThreads, kRows = Tiling::kQueries * gpu::kWarpLanes / kThreads;
+  auto& shared = gpu::dynamic_shared<typename Tiling::Shared>();
+  using Own = QueryPlace<Tiling::kQueries>;
   const unsigned row = warp() * kRows;
   start_copy<kThreads>(shared.q, Own(first_sample).of(p.q));
 
-  Sums<kRows, Plan::kHeadSize> out;
+  Sums<kRows, Tiling::kHeadSize> out;
   OnlineSoftmax<kRows> softmax(p.scale_log2);
-  Sums<kRows, Plan::kKeys> logits;
+  Sums<kRows, Tiling::kKeys> logits;
   const auto use_keys = [&] {
     logits = {};
-    multiply_add<T, Plan::kHeadSize>(logits, window(shared.q, row), window(shared.k).transposed());
+    multiply_add<T, Tiling::kHeadSize>(logits, window(shared.q, row), window(shared.k).transposed());
   };
   const auto use_values = [&](int keys) {
     mask_ragged(logits, keys);
     softmax.admit(logits, out);
-    // A few keys at a time, so that the exponentials of the next run behind the products of these.
+    // A few keys at a time, so that the exponentials of the next run behind the matmuls of these.
     constexpr int kFew = 32;
 #pragma unroll
-    for (int key = 0; key < Plan::kKeys; key += kFew) {
+    for (int key = 0; key < Tiling::kKeys; key += kFew) {
       multiply_add<T, kFew>(out, softmax.template weigh<T, kFew>(logits, key), window(shared.v, key));
     }
   };
-  Spans<kThreads, Plan::kHeadSize> spans{p, first_sample};
+  Spans<kThreads, Tiling::kHeadSize> spans{p, first_sample};
   stream(spans, spans.k, shared.k, use_keys, spans.v, shared.v, use_values);
 
   const Own place(first_sample);
-  const auto lse = softmax.finish(out, count_absent(p.table, place.owner) * (p.zeros ? p.parts[kNamed].k.tokens : 0));
+  const auto lse =
+      softmax.finish(out, count_absent(p.selection, place.owner) * (p.zeros ? p.parts[kNamed].k.tokens : 0));
   finish_copies();  // that of q, if there were no keys
   store(shared.q, row, 0, rounded<T>(out));
   __syncthreads();
@@ -55,19 +56,20 @@ MMVTO_ATTENTION_KERNEL forward_kernel(int64_t first_sample, const __grid_constan
   }
 }
 
-template <class T, class Plan>
+template <class T, class Tiling>
 void launch_forward(const gpu::Launcher& launcher, const Forward& p) {
-  const gpu::Grid grid = QueryPlace<Plan::kQueries>::grid(p.shape, Plan::kThreads, sizeof(typename Plan::Shared));
-  launcher.launch("launching forward_kernel", forward_kernel<T, Plan>, grid, p);
+  const gpu::Grid grid = QueryPlace<Tiling::kQueries>::grid(p.shape, Tiling::kThreads, sizeof(typename Tiling::Shared));
+  launcher.launch("launching forward_kernel", forward_kernel<T, Tiling>, grid, p);
 }
 
 void forward(const Forward& p, const gpu::Queue& queue) {
   const gpu::Launcher launcher(queue);
   with_type_and_head_size(p, [&](auto type, auto head_size) {
     using T = decltype(type);
-    using Wide = WideForwardPlan<decltype(head_size)::value>;
-    const bool two_fit = 2 * int(sizeof(typename Wide::Shared)) < launcher.card().multiprocessor_shared_bytes;
-    if (head_size == NarrowForwardPlan::kHeadSize && !two_fit) return launch_forward<T, NarrowForwardPlan>(launcher, p);
+    using Wide = WideForwardTiling<decltype(head_size)::value>;
+    const bool two_fit = 2 * int(sizeof(typename Wide::Shared)) < launcher.device_info().multiprocessor_shared_bytes;
+    if (head_size == NarrowForwardTiling::kHeadSize && !two_fit)
+      return launch_forward<T, NarrowForwardTiling>(launcher, p);
     launch_forward<T, Wide>(launcher, p);
   });
 }

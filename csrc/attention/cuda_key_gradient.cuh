@@ -27,7 +27,7 @@ struct KeyPlace : Place {
   static MMVTO_INLINE int tiles(const Problem& p, Part part) { return tile_count(p.parts[part].k.tokens, Keys); }
 
   static gpu::Grid grid(const Problem& p, int threads, int shared_bytes) {
-    const int spans = p.table.packed() ? p.table.pool_size : p.shape.samples * p.table.slots;
+    const int spans = p.selection.packed() ? p.selection.pool_size : p.shape.samples * p.selection.slots;
     const int span_tiles = tiles(p, kNamed) + tiles(p, kConditioning);
     return {span_tiles > 0 ? spans : 0, threads, 1, shared_bytes, {span_tiles, p.shape.heads}};
   }
@@ -35,7 +35,7 @@ struct KeyPlace : Place {
   __device__ __forceinline__ KeyPlace(int64_t first_span, const Problem& p)
       : Place(first_span),
         part(tile < tiles(p, kNamed) ? kNamed : kConditioning),
-        span(p.table.packed() ? Span{owner} : Span{owner / p.table.slots, owner % p.table.slots}) {
+        span(p.selection.packed() ? Span{owner} : Span{owner / p.selection.slots, owner % p.selection.slots}) {
     if (part == kConditioning) tile -= tiles(p, kNamed);
   }
 
@@ -44,7 +44,7 @@ struct KeyPlace : Place {
   }
 };
 
-template <class T, class Plan>
+template <class T, class Tiling>
 class KeyGradients {
  public:
   __device__ __forceinline__ explicit KeyGradients(const Backward& p) : p_(p) {}
@@ -60,7 +60,7 @@ class KeyGradients {
     __syncthreads();
   }
 
-  // The next q is copied during the whole step, and the next grad_out during the work on grad_q.
+  // The next q is copied during the whole iteration, and the next grad_out during the work on grad_q.
   __device__ __forceinline__ void add_sample(int sample, int head, const Workspace& workspace) {
     Feed<kThreads, kHeadSize> q(p_.q.at({sample}, head)), grad_out(p_.grad_out.at({sample}, head));
     const unsigned pair = 2 * threadIdx.x;
@@ -75,7 +75,7 @@ class KeyGradients {
     start_grad_out(p_.shape.queries);
 #pragma unroll 1
     for (int left = p_.shape.queries, stage = 0; left > 0; left -= kQueries, stage ^= 1, sums += kQueries * kHeadSize) {
-      finish_copies();  // this step's queries have landed, and grad_logits is free
+      finish_copies();  // this iteration's queries have landed, and grad_logits is free
       if (left > kQueries) q.start(shared_.q[stage ^ 1], left - kQueries);
       if (warp_keys_ > 0) {
         add_queries(shared_.q[stage], 0);
@@ -98,8 +98,8 @@ class KeyGradients {
   }
 
  private:
-  static constexpr int kThreads = Plan::kThreads, kHeadSize = Plan::kHeadSize, kQueries = Plan::kQueries;
-  static constexpr int kRows = Plan::kKeys * gpu::kWarpLanes / kThreads;
+  static constexpr int kThreads = Tiling::kThreads, kHeadSize = Tiling::kHeadSize, kQueries = Tiling::kQueries;
+  static constexpr int kRows = Tiling::kKeys * gpu::kWarpLanes / kThreads;
   static constexpr int kHalf = kQueries / 2;  // the registers have room for the p and ds of half a tile
 
   // Keys past the end are 0, so their p may overflow. It reaches only their own rows of grad_k and grad_v, which are
@@ -124,8 +124,8 @@ class KeyGradients {
     constexpr int kSide = 32, kWarpsAcross = kHeadSize / kSide;
     const unsigned query = warp() / kWarpsAcross * kSide, column = warp() % kWarpsAcross * kSide;
     Sums<kSide, kSide> share;
-    multiply_add<T, Plan::kKeys>(share, window(shared_.grad_logits, 0, query).transposed(),
-                                 window(shared_.k, 0, column));
+    multiply_add<T, Tiling::kKeys>(share, window(shared_.grad_logits, 0, query).transposed(),
+                                   window(shared_.k, 0, column));
     float* const own = sums + Workspace::place<kHeadSize>(query + share.row(0), column + share.column(0));
     share.for_each([&](float value, int i, int j) {
       atomicAdd(own + Workspace::place<kHeadSize>(8 * i, j / 2 * 8 + j % 2), value);
@@ -137,18 +137,18 @@ class KeyGradients {
   };
 
   const Backward& p_;
-  typename Plan::Shared& shared_ = gpu::dynamic_shared<typename Plan::Shared>();
+  typename Tiling::Shared& shared_ = gpu::dynamic_shared<typename Tiling::Shared>();
   const unsigned row_ = warp() * kRows;
   int warp_keys_;  // from this warp's first to the end of the span
   Held<kRows, kHeadSize> v_;
   Sums<kRows, kHeadSize> grad_k_, grad_v_;
 };
 
-template <class T, class Plan>
+template <class T, class Tiling>
 MMVTO_ATTENTION_KERNEL key_gradient_kernel(int64_t first_span, const __grid_constant__ Backward p,
                                            const __grid_constant__ Workspace workspace) {
-  using Own = KeyPlace<Plan::kKeys>;
-  KeyGradients<T, Plan> gradients(p);
+  using Own = KeyPlace<Tiling::kKeys>;
+  KeyGradients<T, Tiling> gradients(p);
   Readers readers;
   int sample = readers.next(p, Place(first_span).owner);
   if (sample >= 0) gradients.read(Own(first_span, p).of(p.parts));

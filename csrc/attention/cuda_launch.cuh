@@ -9,7 +9,7 @@
 namespace mmvto::attention::cuda {
 
 // 256 threads on a multiprocessor, in one block or two, leave each all its 255 registers.
-#define MMVTO_ATTENTION_KERNEL __global__ void __launch_bounds__(Plan::kThreads, 256 / Plan::kThreads)
+#define MMVTO_ATTENTION_KERNEL __global__ void __launch_bounds__(Tiling::kThreads, 256 / Tiling::kThreads)
 
 // Calls `function(T{}, head_size)` with the element type, and with the head size as a compile-time constant.
 template <class Function>

@@ -10,14 +10,14 @@
 
 namespace mmvto::attention::cuda {
 
-template <class T, class Plan>
+template <class T, class Tiling>
 MMVTO_ATTENTION_KERNEL query_gradient_kernel(int64_t first_sample, const __grid_constant__ Backward p,
                                              const __grid_constant__ Workspace workspace) {
-  constexpr int kThreads = Plan::kThreads, kRows = Plan::kQueries * gpu::kWarpLanes / kThreads;
-  static_assert(Plan::kQueries == Plan::kKeys);
-  using Logits = Sums<kRows, Plan::kKeys>;
-  auto& shared = gpu::dynamic_shared<typename Plan::Shared>();
-  const QueryPlace<Plan::kQueries> place(first_sample);
+  constexpr int kThreads = Tiling::kThreads, kRows = Tiling::kQueries * gpu::kWarpLanes / kThreads;
+  static_assert(Tiling::kQueries == Tiling::kKeys);
+  using Logits = Sums<kRows, Tiling::kKeys>;
+  auto& shared = gpu::dynamic_shared<typename Tiling::Shared>();
+  const QueryPlace<Tiling::kQueries> place(first_sample);
   const unsigned row = warp() * kRows;
   start_copy<kThreads>(shared.k, place.of(p.q));
   start_copy<kThreads>(shared.v, place.of(p.grad_out));
@@ -27,22 +27,22 @@ MMVTO_ATTENTION_KERNEL query_gradient_kernel(int64_t first_sample, const __grid_
   const auto q = hold(shared.k, row), grad_out = hold(shared.v, row);
   __syncthreads();
 
-  Sums<kRows, Plan::kHeadSize> grad_q;
+  Sums<kRows, Tiling::kHeadSize> grad_q;
   Logits ds;
   const auto use_values = [&] {
     ds = {};
-    multiply_add<T, Plan::kHeadSize>(ds, grad_out, window(shared.v).transposed());
+    multiply_add<T, Tiling::kHeadSize>(ds, grad_out, window(shared.v).transposed());
   };
   const auto use_keys = [&](int keys) {
     Logits logits;
-    multiply_add<T, Plan::kHeadSize>(logits, q, window(shared.k).transposed());
+    multiply_add<T, Tiling::kHeadSize>(logits, q, window(shared.k).transposed());
     mask_ragged(logits, keys);
     logits.for_each([&](float logit, int i, int j) {
       ds(i, j) = gpu::fast_exp2(fmaf(logit, p.scale_log2, -terms[i].lse_log2)) * (ds(i, j) - terms[i].delta);
     });
-    multiply_add<T, Plan::kKeys>(grad_q, rounded<T>(ds), window(shared.k));
+    multiply_add<T, Tiling::kKeys>(grad_q, rounded<T>(ds), window(shared.k));
   };
-  Spans<kThreads, Plan::kHeadSize> spans{p, first_sample};
+  Spans<kThreads, Tiling::kHeadSize> spans{p, first_sample};
   stream(spans, spans.v, shared.v, use_values, spans.k, shared.k, use_keys);
 
   grad_q.for_each([&](float& sum, int, int) { sum *= p.scale; });

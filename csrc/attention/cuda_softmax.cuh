@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "attention/cuda_product.cuh"
+#include "attention/cuda_matmul.cuh"
 
 namespace mmvto::attention::cuda {
 

@@ -1,4 +1,4 @@
-// Which tokens a block owns, and which it streams past them. The table is read here, on the device.
+// Which tokens a block owns, and which it streams past them. The selection is read here, on the device.
 #pragma once
 
 #include <cmath>
@@ -38,31 +38,31 @@ struct QueryPlace : Place {
   }
 };
 
-// What the table says of one slot of a sample.
+// What the selection says of one slot of a sample.
 struct Slot {
   bool valid, present;  // it is not valid if it names a garment outside the pool
   Span span;
 
-  __device__ __forceinline__ Slot(const Table& table, int sample, int slot) {
-    const int64_t entry = table[sample * table.slots + slot];
-    valid = !table.packed() || (-1 <= entry && entry < table.pool_size);
-    present = valid && entry != (table.packed() ? -1 : 0);
-    span = table.packed() ? Span{int(entry)} : Span{sample, slot};
+  __device__ __forceinline__ Slot(const Selection& selection, int sample, int slot) {
+    const int64_t entry = selection[sample * selection.slots + slot];
+    valid = !selection.packed() || (-1 <= entry && entry < selection.pool_size);
+    present = valid && entry != (selection.packed() ? -1 : 0);
+    span = selection.packed() ? Span{int(entry)} : Span{sample, slot};
   }
 };
 
 // NaN if any of the sample's slots is not valid.
-__device__ __forceinline__ float count_absent(const Table& table, int sample) {
+__device__ __forceinline__ float count_absent(const Selection& selection, int sample) {
   float absent = 0;
 #pragma unroll 1
-  for (int index = 0; index < table.slots; ++index) {
-    const Slot slot(table, sample, index);
+  for (int index = 0; index < selection.slots; ++index) {
+    const Slot slot(selection, sample, index);
     absent += slot.valid ? !slot.present : NAN;
   }
   return absent;
 }
 
-// Walks over the spans that a block's sample attends to: those that the table names, then its conditioning tokens.
+// Walks over the spans that a block's sample attends to: those that the selection names, then its conditioning tokens.
 template <int Threads, int Width>
 class Spans {
  public:
@@ -74,11 +74,11 @@ class Spans {
   __device__ __forceinline__ int next() {
     const Place place(first_sample_);
 #pragma unroll 1
-    while (++index_ < p_.table.slots) {
-      const Slot slot(p_.table, place.owner, index_);
+    while (++index_ < p_.selection.slots) {
+      const Slot slot(p_.selection, place.owner, index_);
       if (slot.present && p_.parts[kNamed].k.tokens > 0) return open(p_.parts[kNamed], slot.span, place.head);
     }
-    return index_ == p_.table.slots ? open(p_.parts[kConditioning], {place.owner}, place.head) : 0;
+    return index_ == p_.selection.slots ? open(p_.parts[kConditioning], {place.owner}, place.head) : 0;
   }
 
  private:
@@ -118,14 +118,14 @@ class Readers {
  public:
   // The next one, or -1. The whole warp must call it.
   __device__ __forceinline__ int next(const Problem& p, int span) {
-    const Table& table = p.table;
-    if (!table.packed()) return searched_++ == 0 && table[span] ? span / table.slots : -1;
-    const int entries = p.shape.samples * table.slots;
+    const Selection& selection = p.selection;
+    if (!selection.packed()) return searched_++ == 0 && selection[span] ? span / selection.slots : -1;
+    const int entries = p.shape.samples * selection.slots;
     for (; searched_ < entries; searched_ += gpu::kWarpLanes) {
       const int own = searched_ + lane();
-      if (const uint32_t found = gpu::ballot(own < entries && table[own] == span)) {
+      if (const uint32_t found = gpu::ballot(own < entries && selection[own] == span)) {
         searched_ += __ffs(found);
-        return (searched_ - 1) / table.slots;
+        return (searched_ - 1) / selection.slots;
       }
     }
     return -1;

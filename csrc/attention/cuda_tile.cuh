@@ -5,7 +5,7 @@
 // cover all 32 banks, and so do 8 vectors of one row.
 #pragma once
 
-#include "attention/cuda_plan.h"
+#include "attention/cuda_tiling.h"
 #include "cuda/intrinsics.cuh"
 
 namespace mmvto::attention::cuda {
@@ -55,7 +55,7 @@ class Feed {
  public:
   Feed() = default;
   __device__ __forceinline__ explicit Feed(const Tokens& tokens)
-      : from_(reinterpret_cast<const char*>(Rows().in(tokens))), step_(2 * Rows::kRows * tokens.stride) {}
+      : from_(reinterpret_cast<const char*>(Rows().in(tokens))), stride_(2 * Rows::kRows * tokens.stride) {}
 
   // Starts the copy of the next tile, of the `left` tokens that are left.
   template <int TileRows>
@@ -63,16 +63,16 @@ class Feed {
     const Rows sweep;
 #pragma unroll
     for (int row = 0; row < TileRows; row += sweep.kRows) {
-      gpu::copy_async(sweep.seat().in(tile, row, 0), from_ + uint64_t{step_} * (row / sweep.kRows),
+      gpu::copy_async(sweep.seat().in(tile, row, 0), from_ + uint64_t{stride_} * (row / sweep.kRows),
                       row < left - sweep.row);
     }
-    from_ += uint64_t{step_} * (TileRows / sweep.kRows);
+    from_ += uint64_t{stride_} * (TileRows / sweep.kRows);
   }
 
  private:
   using Rows = Sweep<Threads, Width>;
   const char* from_;
-  unsigned step_;
+  unsigned stride_;
 };
 
 template <int Threads, int Rows, int Width>

@@ -28,7 +28,7 @@ struct Span {
 
 // A 16-bit tensor as [row, column, token, head, D]. D is contiguous, and the other strides are whole 16-byte vectors.
 struct View {
-  static constexpr int kMostTokenStride = 1 << 25;  // so that a thread's step through a tile fits 32 bits
+  static constexpr int kMostTokenStride = 1 << 25;  // so that a thread's offset in a tile fits 32 bits
 
   uint16_t* data;
   int64_t row_stride, column_stride, head_stride;
@@ -45,13 +45,13 @@ struct KeysAndValues {
 };
 
 // `present` or `slots`, as [samples, slots].
-struct Table {
+struct Selection {
   static constexpr int kHostEntries = 256;
 
   const void* entries;  // null if they are in `host_entries`
-  int entry_bytes;      // 0 for no table, 1 for `present`, 4 or 8 for `slots`
+  int entry_bytes;      // 0 for no selection, 1 for `present`, 4 or 8 for `slots`
   int slots, pool_size;
-  int32_t host_entries[kHostEntries];  // a table from the CPU, which so reaches the kernel among its parameters
+  int32_t host_entries[kHostEntries];  // a selection from the CPU, which so reaches the kernel among its parameters
 
   MMVTO_INLINE bool packed() const { return entry_bytes > 1; }
 
@@ -64,7 +64,7 @@ struct Table {
   }
 };
 
-// The spans that the table names, and the conditioning tokens, which are one more span of each sample.
+// The spans that the selection names, and the conditioning tokens, which are one more span of each sample.
 enum Part { kNamed, kConditioning, kParts };
 
 struct Problem {
@@ -73,7 +73,7 @@ struct Problem {
   float scale, scale_log2;  // the second is for exponentials in base 2
   View q;
   KeysAndValues parts[kParts];
-  Table table;
+  Selection selection;
 };
 
 struct Forward : Problem {

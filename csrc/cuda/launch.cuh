@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/card.h"
+#include "cuda/device.h"
 
 namespace mmvto::gpu {
 
@@ -47,10 +47,10 @@ class Launcher {
  public:
   explicit Launcher(const Queue& queue)
       : guard_(queue.device),
-        card_(describe_card(queue.device)),
+        device_info_(describe_device(queue.device)),
         stream_(reinterpret_cast<cudaStream_t>(queue.stream)) {}
 
-  const Card& card() const { return card_; }
+  const DeviceInfo& device_info() const { return device_info_; }
 
   // A grid that is too long goes out in parts, so a kernel's first parameter is the number to add to blockIdx.x, or to
   // blockIdx.z in a grid of planes.
@@ -70,7 +70,7 @@ class Launcher {
     config.attrs = &cluster;
     config.numAttrs = grid.cluster_blocks > 1;
     const bool planes = grid.plane.x > 0;
-    const int most = planes ? std::min(card_.most_grid_blocks, kMostPlanes) : card_.most_grid_blocks;
+    const int most = planes ? std::min(device_info_.most_grid_blocks, kMostPlanes) : device_info_.most_grid_blocks;
     const int64_t part = most / grid.cluster_blocks * grid.cluster_blocks;
     for (int64_t first_block = 0; first_block < grid.blocks; first_block += part) {
       const auto length = unsigned(std::min(part, grid.blocks - first_block));
@@ -84,7 +84,7 @@ class Launcher {
   static constexpr int kMostPlanes = 65535;
 
   DeviceGuard guard_;
-  Card card_;
+  DeviceInfo device_info_;
   cudaStream_t stream_;
 };
 

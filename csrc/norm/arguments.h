@@ -59,8 +59,8 @@ using AddArgument = std::tuple<ShapeArgument, PerChannelArgument, std::array<Add
 
 inline Add make_add(const AddArgument& problem) {
   const auto& [shape, bias, at] = problem;
-  return {make_shape(shape), pointer(at[0]), pointer(at[1]), make_per_channel(bias),
-          pointer(at[2]),    pointer<float>(at[3])};
+  return {make_shape(shape),      pointer(at[0]), pointer(at[1]),
+          make_per_channel(bias), pointer(at[2]), pointer<float>(at[3])};
 }
 
 }  // namespace mmvto::norm

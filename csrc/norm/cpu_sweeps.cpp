@@ -129,14 +129,15 @@ void gradient_sums(const Backward& p, const Run& run, const Lanes& lanes) {
     const int64_t block = kBlockPeriods * run.period, end = run.first + run.count;
     for (int64_t first = run.first; first < end; first += block) {
       clear_block(run, lanes);
-      for_each_vector(first, lesser(first + block, end), run.period, [=](int64_t at, int64_t lane, int count) MMVTO_BODY {
-        const Floats centered = load(x + at, count) - load(lanes.center + lane);
-        const auto activation = activate_at<T, silu>(centered, lanes, lane);
-        const Floats dz = first_lanes(load(grad_y + at, count) * activation.derivative, count);
-        accumulate(lanes.first_block + lane, dz);
-        accumulate(lanes.second_block + lane, dz * centered);
-        if (rebuilds) store(y + at, activation.value, count);
-      });
+      for_each_vector(first, lesser(first + block, end), run.period,
+                      [=](int64_t at, int64_t lane, int count) MMVTO_BODY {
+                        const Floats centered = load(x + at, count) - load(lanes.center + lane);
+                        const auto activation = activate_at<T, silu>(centered, lanes, lane);
+                        const Floats dz = first_lanes(load(grad_y + at, count) * activation.derivative, count);
+                        accumulate(lanes.first_block + lane, dz);
+                        accumulate(lanes.second_block + lane, dz * centered);
+                        if (rebuilds) store(y + at, activation.value, count);
+                      });
       for (int64_t lane = 0; lane < run.period; ++lane) {
         lanes.first_sum[lane] += lanes.first_block[lane];
         lanes.second_sum[lane] += lanes.second_block[lane];

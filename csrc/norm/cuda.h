@@ -1,7 +1,7 @@
 // film_group_norm on a GPU. The calls only enqueue work. Needs no CUDA header.
 #pragma once
 
-#include "cuda/card.h"
+#include "cuda/device.h"
 #include "norm/problem.h"
 
 namespace mmvto::norm::cuda {

@@ -32,29 +32,31 @@ struct Workspace {
 
 // One block owns one tile, and writes one Sum for each of its channels.
 template <class Pass, class T, int Width>
-MMVTO_NORM_KERNEL reduce_kernel(int64_t first_block, typename Pass::Problem p, Plan plan, Workspace<Pass> workspace) {
-  const Tile<Width> tile(p.shape, plan, first_block + blockIdx.x);
+MMVTO_NORM_KERNEL reduce_kernel(int64_t first_block, typename Pass::Problem p, Tiling tiling,
+                                Workspace<Pass> workspace) {
+  const Tile<Width> tile(p.shape, tiling, first_block + blockIdx.x);
   const auto sum = tile.merge_threads(Pass::template reduce<gpu::Vector<T, Width>>(p, tile));
-  const int64_t row = (tile.sample * plan.splits + tile.split) * p.shape.channels;
+  const int64_t row = (tile.sample * tiling.splits + tile.split) * p.shape.channels;
   if (int(threadIdx.x) < tile.channels) workspace.sums[row + tile.first_channel + threadIdx.x] = sum;
 }
 
 // One block owns one group of one sample. Its rows of threads share the splits, and its columns the channels.
 template <class Pass>
-MMVTO_NORM_KERNEL finalize_kernel(int64_t first_block, typename Pass::Problem p, Plan plan, Workspace<Pass> workspace) {
+MMVTO_NORM_KERNEL finalize_kernel(int64_t first_block, typename Pass::Problem p, Tiling tiling,
+                                  Workspace<Pass> workspace) {
   using Sum = typename Pass::Sum;
   using Group = typename Pass::Group;
   const int64_t block = first_block + blockIdx.x, sample = block / p.shape.groups, size = p.shape.group_size();
   const int64_t begin = (block - sample * p.shape.groups) * size, end = begin + size;
   const int thread = threadIdx.x, columns = columns_for(size);
   const Seat seat(columns, true);
-  Sum* const sums = workspace.sums + sample * plan.splits * p.shape.channels;
+  Sum* const sums = workspace.sums + sample * tiling.splits * p.shape.channels;
 
   Group group;
   for (int64_t first = begin; first < end; first += columns) {
     const int channels = int(min(end - first, int64_t{columns}));
-    const int steps = Pass::reduces(p) && seat.column < channels ? seat.steps(int(plan.splits)) : 0;
-    const Walk splits{seat.row * p.shape.channels + first + seat.column, seat.rows * p.shape.channels, steps};
+    const int iterations = Pass::reduces(p) && seat.column < channels ? seat.iterations(int(tiling.splits)) : 0;
+    const Walk splits{seat.row * p.shape.channels + first + seat.column, seat.rows * p.shape.channels, iterations};
     const Sum part = merge_along(splits, [&](int64_t at) { return sums[at]; });
     const Sum sum = merge_rows(Array<Sum, 1>{part}, seat, channels);
     if (thread < channels) {
@@ -76,8 +78,9 @@ MMVTO_NORM_KERNEL finalize_kernel(int64_t first_block, typename Pass::Problem p,
 // One block owns one tile. Blocks take the tiles in reverse, and walk them in reverse, so the map is read in the
 // opposite order to reduce_kernel's: what that read last, and L2 still holds, comes first.
 template <class Pass, class T, int Width>
-MMVTO_NORM_KERNEL apply_kernel(int64_t first_block, typename Pass::Problem p, Plan plan, Workspace<Pass> workspace) {
-  const Tile<Width> tile(p.shape, plan, plan.blocks - 1 - (first_block + blockIdx.x));
+MMVTO_NORM_KERNEL apply_kernel(int64_t first_block, typename Pass::Problem p, Tiling tiling,
+                               Workspace<Pass> workspace) {
+  const Tile<Width> tile(p.shape, tiling, tiling.blocks - 1 - (first_block + blockIdx.x));
   const auto* terms = workspace.terms + tile.sample * p.shape.channels + tile.first_channel;
   Pass::template apply<gpu::Vector<T, Width>>(p, tile.walk.backwards(),
                                               tile.for_elements([&](int c) { return terms[c]; }));
@@ -93,9 +96,9 @@ struct Exchange {
 // One cluster owns some whole groups of one sample, and each of its blocks one split of their pixels. Every block
 // merges all the splits, in the same order, so all get the same Terms and none waits for a broadcast.
 template <class Pass, class T, int Width>
-MMVTO_NORM_KERNEL on_chip_kernel(int64_t first_block, typename Pass::Problem p, Plan plan) {
+MMVTO_NORM_KERNEL on_chip_kernel(int64_t first_block, typename Pass::Problem p, Tiling tiling) {
   using Vector = gpu::Vector<T, Width>;
-  const Tile<Width> tile(p.shape, plan, first_block + blockIdx.x);
+  const Tile<Width> tile(p.shape, tiling, first_block + blockIdx.x);
   auto& exchange = gpu::shared<Exchange<Pass>>();
   const int thread = threadIdx.x, lane = thread % kWarpLanes, size = int(p.shape.group_size());
   const bool has_channel = thread < tile.channels;
@@ -106,7 +109,7 @@ MMVTO_NORM_KERNEL on_chip_kernel(int64_t first_block, typename Pass::Problem p, 
     const auto part = tile.merge_threads(Pass::template reduce<Vector>(p, tile));
     if (has_channel) exchange.sums[thread] = part;
     gpu::sync_cluster();
-    const Walk ranks{0, 1, has_channel ? int(plan.splits) : 0};
+    const Walk ranks{0, 1, has_channel ? int(tiling.splits) : 0};
     sum = merge_along(ranks, [&](int64_t rank) { return gpu::shared_of<Exchange<Pass>>(int(rank)).sums[thread]; });
   }
   if (has_channel) exchange.shares[thread] = Pass::share(p, tile.sample, channel, sum);
@@ -138,20 +141,20 @@ template <class Pass>
 void run(const typename Pass::Problem& p, std::initializer_list<const void*> maps, void* bytes,
          const gpu::Queue& queue) {
   const gpu::Launcher launcher(queue);
-  const Plan plan = make_plan(p.shape, launcher.card(), maps);
+  const Tiling tiling = choose_tiling(p.shape, launcher.device_info(), maps);
   const Workspace<Pass> workspace(bytes, p.shape);
-  const gpu::Grid tiles{plan.blocks, kThreads, plan.on_chip ? int(plan.splits) : 1};
+  const gpu::Grid tiles{tiling.blocks, kThreads, tiling.on_chip ? int(tiling.splits) : 1};
   const gpu::Grid groups{p.shape.samples * p.shape.groups, kThreads};
   const auto launch = [&](auto type) {
     using T = decltype(type);
     constexpr int kWide = kVectorBytes / sizeof(T);
-    if (plan.on_chip)
-      return launcher.launch("launching on_chip_kernel", on_chip_kernel<Pass, T, kWide>, tiles, p, plan);
-    const auto reduce = plan.wide ? reduce_kernel<Pass, T, kWide> : reduce_kernel<Pass, T, 1>;
-    const auto apply = plan.wide ? apply_kernel<Pass, T, kWide> : apply_kernel<Pass, T, 1>;
-    if (Pass::reduces(p)) launcher.launch("launching reduce_kernel", reduce, tiles, p, plan, workspace);
-    launcher.launch("launching finalize_kernel", finalize_kernel<Pass>, groups, p, plan, workspace);
-    if (Pass::applies(p)) launcher.launch("launching apply_kernel", apply, tiles, p, plan, workspace);
+    if (tiling.on_chip)
+      return launcher.launch("launching on_chip_kernel", on_chip_kernel<Pass, T, kWide>, tiles, p, tiling);
+    const auto reduce = tiling.wide ? reduce_kernel<Pass, T, kWide> : reduce_kernel<Pass, T, 1>;
+    const auto apply = tiling.wide ? apply_kernel<Pass, T, kWide> : apply_kernel<Pass, T, 1>;
+    if (Pass::reduces(p)) launcher.launch("launching reduce_kernel", reduce, tiles, p, tiling, workspace);
+    launcher.launch("launching finalize_kernel", finalize_kernel<Pass>, groups, p, tiling, workspace);
+    if (Pass::applies(p)) launcher.launch("launching apply_kernel", apply, tiles, p, tiling, workspace);
   };
   with_type(p.shape.dtype, launch);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/vector.cuh"
-#include "norm/cuda_plan.h"
+#include "norm/cuda_tiling.h"
 #include "norm/math.h"
 
 namespace mmvto::norm::cuda {
@@ -14,7 +14,7 @@ using gpu::kWarpLanes;
 constexpr int kWarps = kThreads / kWarpLanes;
 
 // Moments that also keep what rounding took from the mean. Without it each of a dozen merges would add its own half
-// ulp, which shows in data far from 0; and double is 64 times slower on a consumer card.
+// ulp, which shows in data far from 0; and double is 64 times slower on a consumer GPU.
 struct CompensatedMoments : Moments<float> {
   float remainder = 0;
 };
@@ -35,7 +35,7 @@ __device__ __forceinline__ void merge(GradientSums<float>& into, const GradientS
 // The compiler cannot know that a run-time divisor is a power of two.
 __device__ __forceinline__ int divide(int value, int power_of_two) { return value >> (__ffs(power_of_two) - 1); }
 
-// A thread's place among the block's columns and rows; see cuda_plan.h.
+// A thread's place among the block's columns and rows; see cuda_tiling.h.
 struct Seat {
   int column, row, rows;
   int row_lanes;  // from a lane to that of the next row
@@ -50,7 +50,9 @@ struct Seat {
   }
 
   // How many of `count` things fall to this thread's row, when the rows take them in turn.
-  __device__ __forceinline__ int steps(int count) const { return count > row ? divide(count - row - 1, rows) + 1 : 0; }
+  __device__ __forceinline__ int iterations(int count) const {
+    return count > row ? divide(count - row - 1, rows) + 1 : 0;
+  }
 };
 
 // A butterfly over `count` lanes that lie `stride` apart. The first of them holds the result to use.

@@ -1,4 +1,4 @@
-// A block's tile, and one thread's walk through it. cuda_plan.h describes the arrangement.
+// A block's tile, and one thread's walk through it. cuda_tiling.h describes the arrangement.
 #pragma once
 
 #include "norm/cuda_reduce.cuh"
@@ -8,18 +8,18 @@ namespace mmvto::norm::cuda {
 // Offsets are in elements, and 64 bits wide.
 struct Walk {
   int64_t start, stride;
-  int steps;
+  int iterations;
 
   // The second sweep starts where the first one ended, because that part is still in cache.
-  __device__ __forceinline__ Walk backwards() const { return {start + (steps - 1) * stride, -stride, steps}; }
+  __device__ __forceinline__ Walk backwards() const { return {start + (iterations - 1) * stride, -stride, iterations}; }
 };
 
-// Calls use(at, load(at)) at every step. `InFlight` loads go out before the first is used, to cover their latency.
+// Calls use(at, load(at)) at every iteration. `InFlight` loads go out before the first is used, to cover their latency.
 template <int InFlight, class Load, class Use>
 __device__ __forceinline__ void sweep(const Walk& walk, Load load, Use use) {
   int64_t at = walk.start;
 #pragma unroll 1
-  for (int left = walk.steps; left > 0; left -= InFlight, at += InFlight * walk.stride) {
+  for (int left = walk.iterations; left > 0; left -= InFlight, at += InFlight * walk.stride) {
     Array<decltype(load(at)), InFlight> loaded;
 #pragma unroll
     for (int i = 0; i < InFlight; ++i) {
@@ -49,23 +49,23 @@ struct Tile {
   int own_channel;  // the thread's first, counted from the tile's
   Walk walk;
 
-  __device__ __forceinline__ Tile(const Shape& shape, const Plan& plan, int64_t block)
-      : seat(plan.columns, shape.channels_last), channels_last(shape.channels_last) {
-    const int64_t strip = block / plan.splits;
-    split = block - strip * plan.splits;
-    sample = strip / plan.tiles_across;
-    first_channel = (strip - sample * plan.tiles_across) * plan.tile_channels;
-    channels = int(min(shape.channels - first_channel, int64_t{plan.tile_channels}));
+  __device__ __forceinline__ Tile(const Shape& shape, const Tiling& tiling, int64_t block)
+      : seat(tiling.columns, shape.channels_last), channels_last(shape.channels_last) {
+    const int64_t strip = block / tiling.splits;
+    split = block - strip * tiling.splits;
+    sample = strip / tiling.tiles_across;
+    first_channel = (strip - sample * tiling.tiles_across) * tiling.tile_channels;
+    channels = int(min(shape.channels - first_channel, int64_t{tiling.tile_channels}));
 
     own_channel = channels_last ? seat.column * Width : seat.column;
     const bool idle = own_channel >= channels;
     if (idle) own_channel = 0;  // so that it can read coefficients like the rest
     const int64_t channel = first_channel + own_channel;
     const int64_t vectors = channels_last ? shape.pixels : shape.pixels / Width;
-    const int64_t first = split * plan.split_vectors, count = min(vectors - first, plan.split_vectors);
+    const int64_t first = split * tiling.split_vectors, count = min(vectors - first, tiling.split_vectors);
     const int64_t pitch = channels_last ? shape.channels : Width;
     const int64_t origin = sample * shape.channels * shape.pixels + (channels_last ? channel : channel * shape.pixels);
-    walk = {origin + (first + seat.row) * pitch, seat.rows * pitch, idle ? 0 : seat.steps(int(count))};
+    walk = {origin + (first + seat.row) * pitch, seat.rows * pitch, idle ? 0 : seat.iterations(int(count))};
   }
 
   // read(c) for each element of the thread's vectors, where c is the element's channel, counted from the tile's first.

@@ -5,7 +5,8 @@
 
 namespace mmvto::norm {
 
-// Every feature map of one call is dense and has this shape, dtype and memory format. Its address need only suit its dtype.
+// Every feature map of one call is dense and has this shape, dtype and memory format. Its address need only suit its
+// dtype.
 struct Shape {
   int64_t samples, channels, pixels, groups;
   bool channels_last;  // [N, P, C] in memory, or else [N, C, P]

@@ -14,11 +14,13 @@ using AdaLNArgument =
 // address, and the strides of samples, tokens and heads
 using HeadsArgument = std::tuple<Address, int64_t, int64_t, int64_t>;
 // samples, tokens, heads, size, dtype, log_gain, out, rstds
-using HeadNormArgument = std::tuple<int64_t, int64_t, int64_t, int64_t, int, PerChannelArgument, HeadsArgument, Address>;
+using HeadNormArgument =
+    std::tuple<int64_t, int64_t, int64_t, int64_t, int, PerChannelArgument, HeadsArgument, Address>;
 
 inline AdaLN make_adaln(const AdaLNArgument& problem) {
   const auto& [samples, tokens, width, y_width, dtype, eps, rows, branch, y] = problem;
-  const PerChannel gate = make_per_channel(rows[0]), scale = make_per_channel(rows[1]), shift = make_per_channel(rows[2]);
+  const PerChannel gate = make_per_channel(rows[0]), scale = make_per_channel(rows[1]),
+                   shift = make_per_channel(rows[2]);
   return {samples, tokens, width, y_width, DType(dtype), eps, gate, scale, shift, pointer(branch), pointer(y)};
 }
 
@@ -29,7 +31,8 @@ inline Heads make_heads(const HeadsArgument& heads) {
 
 inline HeadNorm make_head_norm(const HeadNormArgument& problem) {
   const auto& [samples, tokens, heads, size, dtype, log_gain, out, rstds] = problem;
-  return {samples, tokens, heads, size, DType(dtype), make_per_channel(log_gain), make_heads(out), pointer<float>(rstds)};
+  return {
+      samples, tokens, heads, size, DType(dtype), make_per_channel(log_gain), make_heads(out), pointer<float>(rstds)};
 }
 
 // Each `at` holds addresses in the order of the problem's own fields.

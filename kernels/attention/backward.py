@@ -14,11 +14,11 @@ import triton.language as tl
 
 from mmvto_fast.kernels.attention.spans import LOG2_E, fold_over_keys, load_tile, locate_program, store_tile
 
-_TABLE_CHUNK = tl.constexpr(128)
+_SELECTION_CHUNK = tl.constexpr(128)
 
 
 @triton.jit
-def _query_step(
+def _query_update(
     state: tl.tuple, owned: tl.tuple, logits: tl.tensor, k: tl.tensor, v: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tuple:
     _, grad_out, lse_log2, delta, scale_log2 = owned
@@ -42,7 +42,7 @@ def attention_query_gradient_kernel(
     k_descriptor: tl.tensor_descriptor,
     v_descriptor: tl.tensor_descriptor,
     cond: tl.tuple,
-    table: tl.tensor,
+    selection: tl.tensor,
     slots: tl.tensor,
     pool_size: tl.tensor,
     OWNED: tl.constexpr,
@@ -70,29 +70,29 @@ def attention_query_gradient_kernel(
 
     owned = (q_tile, grad_out_tile, lse_log2, delta, scale * LOG2_E)
     state, _ = fold_over_keys(
-        _query_step, (tl.zeros((OWNED, WIDTH), tl.float32),), owned, sample, head, keys, k_descriptor, v_descriptor,
-        cond, table, slots, pool_size, STREAMED, TAIL, COND_TILE, HEAD_SIZE, PRECISION, PACKED,
+        _query_update, (tl.zeros((OWNED, WIDTH), tl.float32),), owned, sample, head, keys, k_descriptor, v_descriptor,
+        cond, selection, slots, pool_size, STREAMED, TAIL, COND_TILE, HEAD_SIZE, PRECISION, PACKED,
     )  # fmt: skip
     store_tile(grad_q, at, first, queries, state[0] * scale, HEAD_SIZE)
 
 
 @triton.jit(do_not_specialize=["entries"])
 def attention_list_readers_kernel(
-    bounds: tl.tensor, readers: tl.tensor, table: tl.tensor, entries: tl.tensor, slots: tl.tensor
+    bounds: tl.tensor, readers: tl.tensor, selection: tl.tensor, entries: tl.tensor, slots: tl.tensor
 ) -> None:
-    """Invert the table of slots: readers[bounds[p, 0] : bounds[p, 1]] are the samples that wear garment p, in order.
+    """Invert `slots`: readers[bounds[p, 0] : bounds[p, 1]] are the samples that wear garment p, in order.
 
-    One program owns one garment. The table is a few dozen integers.
+    One program owns one garment. There are a few dozen integers.
     """
     span = tl.program_id(0)
     end = 0
-    for chunk in range(0, entries, _TABLE_CHUNK):
-        index = chunk + tl.arange(0, _TABLE_CHUNK)
-        end += tl.sum((tl.load(table + index, index < entries, other=span) < span).to(tl.int32))
+    for chunk in range(0, entries, _SELECTION_CHUNK):
+        index = chunk + tl.arange(0, _SELECTION_CHUNK)
+        end += tl.sum((tl.load(selection + index, index < entries, other=span) < span).to(tl.int32))
     tl.store(bounds + 2 * span, end)
-    for chunk in range(0, entries, _TABLE_CHUNK):
-        index = chunk + tl.arange(0, _TABLE_CHUNK)
-        wears_it = (tl.load(table + index, index < entries, other=-1) == span).to(tl.int32)
+    for chunk in range(0, entries, _SELECTION_CHUNK):
+        index = chunk + tl.arange(0, _SELECTION_CHUNK)
+        wears_it = (tl.load(selection + index, index < entries, other=-1) == span).to(tl.int32)
         tl.store(readers + end + tl.cumsum(wears_it) - 1, index // slots, wears_it != 0)
         end += tl.sum(wears_it)
     tl.store(bounds + 2 * span + 1, end)
@@ -115,7 +115,7 @@ def _sweep_queries(
     PRECISION: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tuple:
-    """Works on the transposes of p and ds, so that each product feeds the next straight from registers."""
+    """Works on the transposes of p and ds, so that each matmul feeds the next straight from registers."""
     grad_k, grad_v = state
     k, v, scale_log2 = owned
     lse_pointer, delta_pointer = row_terms
@@ -174,7 +174,7 @@ def attention_key_gradient_kernel(
         first_reader, end_reader = tl.load(bounds + 2 * span), tl.load(bounds + 2 * span + 1)
     else:
         at = (span // slots, span % slots, head)
-        # Not a literal 1: once the loop below is folded away, Triton 3.8's ptxas serialises Hopper's products.
+        # Not a literal 1: once the loop below is folded away, Triton 3.8's ptxas serialises Hopper's matmuls.
         is_read = queries if present is None else tl.load(present + span)
         first_reader, end_reader = 0, tl.where(is_read != 0, 1, 0) if queries_per_column is None else 1
     # Keys past the end load as 0 and reach only their own rows of the gradients, which are not stored.

@@ -15,7 +15,7 @@ from mmvto_fast.kernels.attention.spans import LOG2_E, fold_over_keys, load_tile
 
 
 @triton.jit
-def _softmax_step(
+def _softmax_update(
     state: tl.tuple, owned: tl.tuple, logits: tl.tensor, k: tl.tensor, v: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tuple:
     weighted, total, largest = state
@@ -53,7 +53,7 @@ def attention_forward_kernel(
     k_descriptor: tl.tensor_descriptor,
     v_descriptor: tl.tensor_descriptor,
     cond: tl.tuple,
-    table: tl.tensor,
+    selection: tl.tensor,
     slots: tl.tensor,
     pool_size: tl.tensor,
     OWNED: tl.constexpr,
@@ -74,8 +74,8 @@ def attention_forward_kernel(
         tl.full((OWNED,), -float("inf"), tl.float32),
     )
     state, absent = fold_over_keys(
-        _softmax_step, state, owned, sample, head, keys, k_descriptor, v_descriptor, cond, table, slots, pool_size,
-        STREAMED, TAIL, COND_TILE, HEAD_SIZE, PRECISION, PACKED,
+        _softmax_update, state, owned, sample, head, keys, k_descriptor, v_descriptor, cond, selection, slots,
+        pool_size, STREAMED, TAIL, COND_TILE, HEAD_SIZE, PRECISION, PACKED,
     )  # fmt: skip
     result, log_sum_exp = _finish(state, absent * zero_keys_per_span)
 

@@ -1,7 +1,7 @@
 """Launches the attention kernels. `mmvto_fast.ops.attention.spans` states the contract.
 
 Every tensor is on one device, with a last stride of 1 and the other strides whole 16-byte vectors. There is at least
-one query. Nothing here reads the table on the host, so a launch can be captured in a CUDA graph.
+one query. Nothing here reads the selection on the host, so a launch can be captured in a CUDA graph.
 """
 
 from typing import Any, NamedTuple
@@ -31,18 +31,18 @@ class Problem(NamedTuple):
     v: Tensor
     k_cond: Tensor | None
     v_cond: Tensor | None
-    table: Tensor | None
+    selection: Tensor | None
     scale: float
     tile_overrides: Overrides | None = None
 
     @property
     def packed(self) -> bool:
-        return self.table is not None and self.table.dtype != torch.bool
+        return self.selection is not None and self.selection.dtype != torch.bool
 
     @property
     def slots(self) -> int:
-        if self.table is not None:
-            return self.table.shape[1]
+        if self.selection is not None:
+            return self.selection.shape[1]
         return self.k.shape[1] if self.k.dim() == 5 else 1
 
     def tiles(self, kernel: Kernel) -> Tiles:
@@ -74,7 +74,7 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, grads
 
 
 def _launch_over_queries(kernel: Any, name: Kernel, problem: Problem, *leading: object) -> None:
-    q, k, v, k_cond, v_cond, table, scale, _ = problem
+    q, k, v, k_cond, v_cond, selection, scale, _ = problem
     batch, queries, heads, _ = q.shape
     tiles = problem.tiles(name)
     cond, cond_tile = None, 0
@@ -90,7 +90,7 @@ def _launch_over_queries(kernel: Any, name: Kernel, problem: Problem, *leading: 
         _descriptor(k, tiles, tiles.streamed),
         _descriptor(v, tiles, tiles.streamed),
         cond,
-        table,
+        selection,
         problem.slots,
         k.shape[0],
         COND_TILE=cond_tile,
@@ -106,14 +106,14 @@ def _launch_over_keys(
     grad_v: Tensor,
     queries_per_column: int | None = None,
 ) -> None:
-    q, k, v, _, _, table, scale, _ = problem
+    q, k, v, _, _, selection, scale, _ = problem
     _, queries, heads, _ = q.shape
     tiles = problem.tiles("key_gradient")
-    present, bounds, readers = table, None, None
-    if table is not None and problem.packed:
+    present, bounds, readers = selection, None, None
+    if selection is not None and problem.packed:
         present = None
-        bounds, readers = (table.new_empty(size, dtype=torch.int32) for size in (2 * k.shape[0], table.numel()))
-        attention_list_readers_kernel[(k.shape[0],)](bounds, readers, table, table.numel(), problem.slots)
+        bounds, readers = (selection.new_empty(size, dtype=torch.int32) for size in (2 * k.shape[0], selection.numel()))
+        attention_list_readers_kernel[(k.shape[0],)](bounds, readers, selection, selection.numel(), problem.slots)
     attention_key_gradient_kernel[(_tile_count(k.shape[-3], tiles.owned) * heads * k.shape[:-3].numel(),)](
         _addressed(grad_k),
         _addressed(grad_v),
@@ -138,19 +138,19 @@ def _launch_over_keys(
 
 
 def _cond_gradients(problem: Problem, grad_out: Tensor, row_terms: Tensor, grads: list[Tensor]) -> None:
-    """A few tokens make one program a head, which would leave most of the card idle. So the queries are split too."""
+    """A few tokens make one program a head, which would leave most of the GPU idle. So the queries are split too."""
     q, _, _, k_cond, v_cond, *_ = problem
     assert k_cond is not None
     assert v_cond is not None
     batch, tokens, heads, _ = k_cond.shape
     tiles = problem.tiles("key_gradient")
-    steps = _tile_count(q.shape[1], tiles.streamed)
+    query_tiles = _tile_count(q.shape[1], tiles.streamed)
     wanted_splits = max(1, multiprocessors(q.device) // (batch * heads * _tile_count(tokens, tiles.owned)))
-    steps_per_split = _tile_count(steps, wanted_splits)
-    k, v = (x.unsqueeze(1).expand(-1, _tile_count(steps, steps_per_split), -1, -1, -1) for x in (k_cond, v_cond))
+    tiles_per_split = _tile_count(query_tiles, wanted_splits)
+    k, v = (x.unsqueeze(1).expand(-1, _tile_count(query_tiles, tiles_per_split), -1, -1, -1) for x in (k_cond, v_cond))
     partials = row_terms.new_empty((2, *k.shape))
     split = problem._replace(k=k, v=v)
-    _launch_over_keys(split, grad_out, row_terms, partials[0], partials[1], steps_per_split * tiles.streamed)
+    _launch_over_keys(split, grad_out, row_terms, partials[0], partials[1], tiles_per_split * tiles.streamed)
     for grad, total in zip(grads, partials.sum(2), strict=True):
         grad.copy_(total)
 
@@ -164,7 +164,7 @@ def _constants(problem: Problem, tiles: Tiles, streamed_tokens: int) -> dict[str
         "TAIL": _masked_tile(streamed_tokens % tiles.streamed, tiles),
         "HEAD_SIZE": q.shape[-1],
         "WIDTH": padded(q.shape[-1]),
-        "PRECISION": "ieee" if true_fp32 else "tf32",  # 16-bit products ignore it
+        "PRECISION": "ieee" if true_fp32 else "tf32",  # 16-bit matmuls ignore it
         "PACKED": problem.packed,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,

@@ -24,18 +24,23 @@ def locate_program(tokens: tl.tensor, heads: tl.tensor, TILE: tl.constexpr) -> t
 
 @triton.jit
 def find_span(
-    table: tl.tensor, sample: tl.tensor, slot: tl.tensor, slots: tl.tensor, pool_size: tl.tensor, PACKED: tl.constexpr
+    selection: tl.tensor,
+    sample: tl.tensor,
+    slot: tl.tensor,
+    slots: tl.tensor,
+    pool_size: tl.tensor,
+    PACKED: tl.constexpr,
 ) -> tl.tuple:
-    """The (row, column) of a sample's slot, whether a span is there, and whether the table's entry is valid."""
+    """The (row, column) of a sample's slot, whether a span is there, and whether the selection's entry is valid."""
     always = sample >= 0
-    if table is None:
+    if selection is None:
         row, column, present, valid = sample, slot, always, always
     elif PACKED:
-        entry = tl.load(table + sample * slots + slot)
+        entry = tl.load(selection + sample * slots + slot)
         valid = (entry >= -1) & (entry < pool_size)
         row, column, present = entry.to(tl.int32), slot * 0, valid & (entry >= 0)
     else:
-        row, column, present, valid = sample, slot, tl.load(table + sample * slots + slot) != 0, always
+        row, column, present, valid = sample, slot, tl.load(selection + sample * slots + slot) != 0, always
     return row, column, present, valid
 
 
@@ -48,8 +53,8 @@ def _tile_pointers(
     # Strides are whole 16-byte vectors. Triton only notices multiples of 16 elements, so the rounding spells it out.
     vector: tl.constexpr = 128 // pointer.dtype.element_ty.primitive_bitwidth
     span = (row * row_stride + column * column_stride + head * head_stride) // vector * vector
-    step = tl.cast(token_stride, tl.int64) // vector * vector
-    return pointer + span + first * step + (tl.arange(0, TILE)[:, None] * step + tl.arange(0, WIDTH)[None, :])
+    pitch = tl.cast(token_stride, tl.int64) // vector * vector
+    return pointer + span + first * pitch + (tl.arange(0, TILE)[:, None] * pitch + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
@@ -96,7 +101,7 @@ def store_tile(
 
 @triton.jit
 def fold_over_keys(
-    step: tl.constexpr,
+    update: tl.constexpr,
     state: tl.tuple,
     owned: tl.tuple,
     sample: tl.tensor,
@@ -105,7 +110,7 @@ def fold_over_keys(
     k_descriptor: tl.tensor_descriptor,
     v_descriptor: tl.tensor_descriptor,
     cond: tl.tuple,
-    table: tl.tensor,
+    selection: tl.tensor,
     slots: tl.tensor,
     pool_size: tl.tensor,
     TILE: tl.constexpr,
@@ -115,35 +120,35 @@ def fold_over_keys(
     PRECISION: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> tl.tuple:
-    """`state = step(state, owned, logits, k, v, PRECISION)` for each tile of keys that the sample attends to.
+    """`state = update(state, owned, logits, k, v, PRECISION)` for each tile of keys that the sample attends to.
 
     `keys` and `cond` are (k, v, length). `owned[0]` is the tile of queries; the logits are unscaled. An absent span
-    becomes a loop of no steps, since a branch inside the loop would stop the compiler from pipelining its loads. Whole
-    tiles need no mask; what is left of a span goes through small masked TAIL tiles.
+    becomes a loop of no iterations, since a branch inside the loop would stop the compiler from pipelining its loads.
+    Whole tiles need no mask; what is left of a span goes through small masked TAIL tiles.
 
-    Returns the state and the number of absent spans, which is NaN if the table names a garment that is not in the pool.
+    Returns the state and the number of absent spans, which is NaN if a slot names a garment that is not in the pool.
     """
     absent = 0.0
     for slot in range(slots):
-        row, column, present, valid = find_span(table, sample, slot, slots, pool_size, PACKED)
+        row, column, present, valid = find_span(selection, sample, slot, slots, pool_size, PACKED)
         absent += tl.where(valid, 1.0 - present.to(tl.float32), float("nan"))
         at = (row, column, head)
         end = tl.where(present, keys[2], 0)
         whole = end // TILE * TILE
         state = _sweep(
-            step, state, owned, keys, k_descriptor, v_descriptor, at, 0, whole, TILE, HEAD_SIZE, PRECISION, False
+            update, state, owned, keys, k_descriptor, v_descriptor, at, 0, whole, TILE, HEAD_SIZE, PRECISION, False
         )
         if TAIL:
-            state = _sweep(step, state, owned, keys, None, None, at, whole, end, TAIL, HEAD_SIZE, PRECISION, True)
+            state = _sweep(update, state, owned, keys, None, None, at, whole, end, TAIL, HEAD_SIZE, PRECISION, True)
     if COND_TILE:
         at = (sample, sample * 0, head)
-        state = _sweep(step, state, owned, cond, None, None, at, 0, cond[2], COND_TILE, HEAD_SIZE, PRECISION, True)
+        state = _sweep(update, state, owned, cond, None, None, at, 0, cond[2], COND_TILE, HEAD_SIZE, PRECISION, True)
     return state, absent
 
 
 @triton.jit
 def _sweep(
-    step: tl.constexpr,
+    update: tl.constexpr,
     state: tl.tuple,
     owned: tl.tuple,
     keys: tl.tuple,
@@ -164,5 +169,5 @@ def _sweep(
         logits = tl.dot(q, k_tile.T, input_precision=PRECISION)
         if RAGGED:
             logits = tl.where((first + tl.arange(0, TILE) < end)[None, :], logits, -float("inf"))
-        state = step(state, owned, logits, k_tile, v_tile, PRECISION)
+        state = update(state, owned, logits, k_tile, v_tile, PRECISION)
     return state

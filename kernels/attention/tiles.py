@@ -1,7 +1,7 @@
 """Tile shapes of the attention kernels, for each architecture and head size.
 
 All of them are starting points, not yet measured on a GPU: they are large tiles that the static report shows to fit a
-card's registers and shared memory. `mmvto-fast doctor --tune` times `candidates` and writes overrides.
+GPU's registers and shared memory. `mmvto-fast doctor --tune` times `candidates` and writes overrides.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,10 +17,10 @@ _SMALLEST_TILE = 16  # of a `tl.dot`
 
 class Tiles(NamedTuple):
     owned: int  # tokens whose results one program writes
-    streamed: int  # tokens that it reads in one step of its loop
+    streamed: int  # tokens that it reads in one iteration of its loop
     warps: int
-    stages: int  # steps whose loads are in flight at once
-    descriptors: bool = False  # stream through the TMA, which Hopper and later cards have
+    stages: int  # iterations whose loads are in flight at once
+    descriptors: bool = False  # stream through the TMA, which Hopper and later GPUs have
 
 
 # Each entry is in the order of KERNELS. Head sizes up to 64 share one.
@@ -35,7 +35,7 @@ _SIXTEEN_BIT = {
     (120, 64): (Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(128, 32, 8, 3)),
     (120, 128): (Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 16, 4, 3)),
 }
-# True fp32 runs without tensor cores, where a product keeps whole rows of both operands in registers.
+# True fp32 runs without tensor cores, where a matmul keeps whole rows of both operands in registers.
 _FP32 = Tiles(32, 16, 8, 2)
 
 
@@ -50,7 +50,7 @@ def tiles_for(kernel: Kernel, arch: int, width: int, element_size: int, override
         return Tiles(*fields)
     if element_size == 4:
         return _FP32
-    # sm_80's entries fit in 99 KB of shared memory, so they serve sm_86, sm_89 and any card that is not listed.
+    # sm_80's entries fit in 99 KB of shared memory, so they serve sm_86, sm_89 and any GPU that is not listed.
     entry = _SIXTEEN_BIT.get((arch // 10 * 10, max(width, 64)), _SIXTEEN_BIT[80, max(width, 64)])
     return entry[KERNELS.index(kernel)]
 

@@ -17,7 +17,7 @@ int main() {
   emulator::serve([](int function, emulator::Call& call) -> int64_t {
     if (function == 0) return run(call, make_forward, cuda::forward);
     if (function == 1) return run(call, make_backward, cuda::backward);
-    if (function == 3) return Table::kHostEntries;
+    if (function == 3) return Selection::kHostEntries;
     if (function == 4) return View::kMostTokenStride;
     const auto [shape, deterministic] = call.read<std::tuple<ShapeArgument, bool>>();
     return cuda::workspace_floats(make_shape(shape), deterministic);

@@ -19,11 +19,11 @@ using gpu::Operand;
     __VA_ARGS__;                                                                                                       \
     *a_out = a, *c_out = c;                                                                                            \
   }
-#define PRODUCT_OPERANDS c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]
+#define MMA_OPERANDS c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]
 #define LOAD_OPERANDS *reinterpret_cast<cute::uint128_t*>(row), a[0], a[1], a[2], a[3]
 
-PAIR(bfloat16, gpu::mma<BFloat16>(c, a, b[0], b[1]), cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(PRODUCT_OPERANDS))
-PAIR(float16, gpu::mma<Float16>(c, a, b[0], b[1]), cute::SM80_16x8x16_F32F16F16F32_TN::fma(PRODUCT_OPERANDS))
+PAIR(bfloat16, gpu::mma<BFloat16>(c, a, b[0], b[1]), cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(MMA_OPERANDS))
+PAIR(float16, gpu::mma<Float16>(c, a, b[0], b[1]), cute::SM80_16x8x16_F32F16F16F32_TN::fma(MMA_OPERANDS))
 PAIR(plain, a = gpu::load_matrices<false>(row), cute::SM75_U32x4_LDSM_N::copy(LOAD_OPERANDS))
 PAIR(transposed, a = gpu::load_matrices<true>(row), cute::SM75_U16x8_LDSM_T::copy(LOAD_OPERANDS))
 PAIR(copy, gpu::copy_async(row, from, wanted), cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*from, *row, wanted))

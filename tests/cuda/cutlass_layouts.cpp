@@ -14,7 +14,7 @@ void show(const char* name, Layout layout, int unit = 1) {
 }
 
 template <class Instruction>
-void show_product(const std::string& type) {
+void show_mma(const std::string& type) {
   using Traits = cute::MMA_Traits<Instruction>;
   show((type + ".a").c_str(), typename Traits::ALayout{});
   show((type + ".b").c_str(), typename Traits::BLayout{});
@@ -30,8 +30,8 @@ void show_load(const std::string& name) {
 }
 
 int main() {
-  show_product<cute::SM80_16x8x16_F32BF16BF16F32_TN>("bfloat16");
-  show_product<cute::SM80_16x8x16_F32F16F16F32_TN>("float16");
+  show_mma<cute::SM80_16x8x16_F32BF16BF16F32_TN>("bfloat16");
+  show_mma<cute::SM80_16x8x16_F32F16F16F32_TN>("float16");
   show_load<cute::SM75_U32x4_LDSM_N>("plain");
   show_load<cute::SM75_U16x8_LDSM_T>("transposed");
 }

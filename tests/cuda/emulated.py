@@ -1,4 +1,4 @@
-"""Stands in for `mmvto_fast._C` and a card. Everything above `_C` is the product's own code."""
+"""Stands in for `mmvto_fast._C` and a GPU. Everything above `_C` is the package's own code."""
 
 import contextlib
 import re
@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from tests.cuda.emulator.build import server
-from tests.cuda.emulator.client import CARDS, Address, Client
+from tests.cuda.emulator.client import GPUS, Address, Client
 
 
 def stream_of(device):
@@ -21,7 +21,7 @@ class Emulated:
 
     def __init__(self, monkeypatch, clients=None):
         self.clients = clients or {server(self.SOURCES, "address"): "shuffled"}
-        self.card = "clusters"
+        self.gpu = "clusters"
         self.edge_blocks = -1
         self.launches = []
         self.current_device = 0
@@ -31,7 +31,7 @@ class Emulated:
             def data_ptr(self):
                 return Address(self)
 
-        class OnCard(OnHost):
+        class OnGpu(OnHost):
             is_cpu = False
 
             def get_device(self):
@@ -42,12 +42,12 @@ class Emulated:
                 fill = torch.nan if dtype.is_floating_point else 255  # NaN too, when read as floats
                 return self.new_full(size if isinstance(size, tuple) else (size,), fill, dtype=dtype)
 
-        self._places = {"cpu": OnHost, "card": OnCard}
+        self._places = {"cpu": OnHost, "gpu": OnGpu}
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream_of, raising=False)
 
     @property
     def device(self):
-        return list(CARDS).index(self.card)
+        return list(GPUS).index(self.gpu)
 
     @property
     def kernels(self):
@@ -63,7 +63,7 @@ class Emulated:
         self.clients[second] = order
         return contextlib.closing(second)
 
-    def placed(self, tensor, place="card"):
+    def placed(self, tensor, place="gpu"):
         """The same memory, in a tensor that claims to be there."""
         return tensor.detach().as_subclass(self._places[place])
 

@@ -20,8 +20,8 @@ THREE_LAUNCHES = ["reduce", "finalize", "apply"]
 class EmulatedNorm(Emulated):
     SOURCES = (
         EMULATOR.parent / "norm_server.cpp",
-        CSRC / "cuda/card.cu",
-        CSRC / "norm/cuda_plan.cpp",
+        CSRC / "cuda/device.cu",
+        CSRC / "norm/cuda_tiling.cpp",
         CSRC / "norm/cuda_forward.cu",
         CSRC / "norm/cuda_backward.cu",
     )
@@ -29,12 +29,12 @@ class EmulatedNorm(Emulated):
     def __init__(self, monkeypatch, clients=None):
         super().__init__(monkeypatch, clients)
 
-        def on_card(launcher, *arguments):
+        def on_gpu(launcher, *arguments):
             launcher(*tree_map_only(torch.Tensor, self.placed, arguments))
 
         monkeypatch.setattr(native, "C", SimpleNamespace(**self.served(FUNCTIONS)))
         monkeypatch.setattr(native, "_workspace_bytes", native._workspace_bytes.__wrapped__)
-        launchers = {name: partial(on_card, getattr(native.CUDA, name)) for name in ("forward", "backward")}
+        launchers = {name: partial(on_gpu, getattr(native.CUDA, name)) for name in ("forward", "backward")}
         monkeypatch.setitem(NORM.backends, BACKEND, SimpleNamespace(refusal=native.CPU.refusal, add=None, **launchers))
 
     @property

@@ -7,7 +7,7 @@ using gpu::Accumulator;
 using gpu::Operand;
 
 template <class T>
-void product_kernel(const Operand* a, const uint32_t* b, Accumulator* c) {
+void mma_kernel(const Operand* a, const uint32_t* b, Accumulator* c) {
   gpu::mma<T>(c[threadIdx.x], a[threadIdx.x], b[2 * threadIdx.x], b[2 * threadIdx.x + 1]);
 }
 
@@ -26,8 +26,8 @@ int64_t run(emulator::Call& call, void (*kernel)(Pointers...)) {
 
 int main() {
   emulator::serve([](int function, emulator::Call& call) {
-    if (function == 0) return run(call, product_kernel<BFloat16>);
-    if (function == 1) return run(call, product_kernel<Float16>);
+    if (function == 0) return run(call, mma_kernel<BFloat16>);
+    if (function == 1) return run(call, mma_kernel<Float16>);
     return run(call, function == 2 ? load_kernel<false> : load_kernel<true>);
   });
 }

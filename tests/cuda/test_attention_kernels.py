@@ -1,6 +1,6 @@
 """The CUDA attention kernels on the emulator, at lengths that take several tiles.
 
-The cases that every backend must pass are in tests/ops, which runs `cuda` here too when there is no card.
+The cases that every backend must pass are in tests/ops, which runs `cuda` here too when there is no GPU.
 """
 
 import functools
@@ -27,7 +27,7 @@ from tests.support.devices import HAS_GPU
 pytestmark = [
     pytest.mark.xdist_group("cuda_emulator"),
     pytest.mark.usefixtures("poisoned_outputs"),
-    pytest.mark.skipif(HAS_GPU, reason="tests/ops runs the kernels on the card"),
+    pytest.mark.skipif(HAS_GPU, reason="tests/ops runs the kernels on the GPU"),
 ]
 BF16, HALF = torch.bfloat16, torch.float16
 every_pass = pytest.mark.parametrize("repeatable", [False, True], ids=["atomic", "deterministic"])
@@ -49,7 +49,7 @@ def several_tiles(form, head_size, dtype):
 
 @every_pass
 @pytest.mark.parametrize(
-    ("card", "head_size", "dtype", "form"),
+    ("gpu", "head_size", "dtype", "form"),
     [
         ("A100", 128, BF16, "concat"),
         ("RTX 4090", 128, HALF, "garments"),
@@ -61,14 +61,14 @@ def several_tiles(form, head_size, dtype):
     ],
     ids=str,
 )
-def test_every_plan_is_right_with_no_race_and_no_bank_conflict(attention, repeatable, card, head_size, dtype, form):
-    attention.card, attention.table_place = card, "card"
+def test_every_tiling_is_right_with_no_race_and_no_bank_conflict(attention, repeatable, gpu, head_size, dtype, form):
+    attention.gpu, attention.selection_place = gpu, "gpu"
     # Atomic sums depend on the order of the blocks. Deterministic ones must not.
     attention.race("ascending", "descending" if repeatable else "ascending")
     with deterministic(repeatable):
         assert_attention_right("cuda", *several_tiles(form, head_size, dtype), "zeros")
     assert attention.kernels == ["forward", "prepare", "key_gradient", "query_gradient" if repeatable else "round"]
-    assert all(launch.shared_accesses > 0 for launch in attention.launches if launch.products)
+    assert all(launch.shared_accesses > 0 for launch in attention.launches if launch.mmas)
     assert [launch.bank_conflicts for launch in attention.launches] == [0] * 4
 
 
@@ -93,9 +93,9 @@ def test_any_lengths(attention, examples):
 
     @settings(max_examples=examples)
     @given(lengths, lengths, st.just(0) | lengths, st.sampled_from([64, 128]), st.booleans(), st.booleans())
-    def check(queries, keys, cond_tokens, head_size, repeatable, consumer_card):
+    def check(queries, keys, cond_tokens, head_size, repeatable, consumer_gpu):
         torch.manual_seed(0)
-        attention.card = "RTX 4090" if consumer_card else "A100"
+        attention.gpu = "RTX 4090" if consumer_gpu else "A100"
         with deterministic(repeatable):
             assert_attention_right("cuda", with_cond(qkv((1, queries), (1, keys), 1, head_size, HALF), cond_tokens))
 
@@ -123,8 +123,8 @@ def test_keys_past_the_end_never_reach_grad_q(attention, repeatable):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_readers_are_found_all_through_a_long_table_on_the_card(attention, dtype):
-    attention.table_place = "card"
+def test_readers_are_found_all_through_a_long_selection_on_the_gpu(attention, dtype):
+    attention.selection_place = "gpu"
     slots = torch.full((3, 90), -1, dtype=dtype)
     slots[0, 31:33], slots[1, 6], slots[2, -1] = 0, 1, 0
     assert_attention_right("cuda", qkv((3, 8), (2, 8), 1, 64, HALF), slots)
@@ -132,8 +132,8 @@ def test_readers_are_found_all_through_a_long_table_on_the_card(attention, dtype
 
 @pytest.mark.parametrize("absent", ["masked", "zeros"])
 @pytest.mark.parametrize("slot", [-2, 2, 2**32])
-def test_a_slot_outside_the_pool_on_the_card_spoils_its_sample_alone(attention, slot, absent):
-    attention.table_place = "card"
+def test_a_slot_outside_the_pool_on_the_gpu_spoils_its_sample_alone(attention, slot, absent):
+    attention.selection_place = "gpu"
     slots = torch.tensor([[0, slot], [1, -1]])
     out = packed_garment_attention(**qkv((2, 8), (2, 8), 1, 64, HALF), slots=slots, absent=absent, backend="cuda")
     assert out[0].isnan().all()

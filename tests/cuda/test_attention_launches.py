@@ -22,34 +22,34 @@ from tests.ops.attention_cases import (
 from tests.support.devices import HAS_GPU
 
 pytestmark = pytest.mark.xdist_group("cuda_emulator")
-without_a_card = pytest.mark.skipif(HAS_GPU, reason="the cases' tensors would be on the card")
+without_a_gpu = pytest.mark.skipif(HAS_GPU, reason="the cases' tensors would be on the GPU")
 BF16 = torch.bfloat16
-_PRODUCT_FLOPS = 2 * 16 * 8 * 16
+_MMA_FLOPS = 2 * 16 * 8 * 16
 
 
-def run(inputs, table=None):
-    return both_passes(functools.partial(op_for(inputs, table, "zeros"), backend="cuda"), inputs)
+def run(inputs, selection=None):
+    return both_passes(functools.partial(op_for(inputs, selection, "zeros"), backend="cuda"), inputs)
 
 
-@without_a_card
+@without_a_gpu
 class TestOnTheEmulator:
     @pytest.mark.parametrize(("repeatable", "flops"), [(False, [4, 0, 10, 0]), (True, [4, 0, 8, 6])])
     def test_flops_for_each_query_and_present_key_are_as_documented(self, attention, repeatable, flops):
         with deterministic(repeatable):
             run(qkv((3, 128), (3, 3, 128), 1, 64, BF16), present_of([[1, 0, 1], [0, 0, 0], [0, 1, 0]]))
         pairs = 3 * 128 * 128
-        assert [launch.products * _PRODUCT_FLOPS / (pairs * 64) for launch in attention.launches] == flops
+        assert [launch.mmas * _MMA_FLOPS / (pairs * 64) for launch in attention.launches] == flops
 
-    @pytest.mark.parametrize(("card", "keys"), [("A100", 64), ("H100", 64), ("RTX 4090", 32)])
-    def test_the_models_shapes_launch_as_documented(self, attention, card, keys):
-        attention.card, attention.edge_blocks = card, 0
+    @pytest.mark.parametrize(("gpu", "keys"), [("A100", 64), ("H100", 64), ("RTX 4090", 32)])
+    def test_the_models_shapes_launch_as_documented(self, attention, gpu, keys):
+        attention.gpu, attention.edge_blocks = gpu, 0
         q = torch.empty(1, 2048, 16, 128, dtype=BF16, requires_grad=True)
         run(with_cond({"q": q, "k": q, "v": q}, 6))
         assert [launch.blocks for launch in attention.launches] == [256, 256, 272, 256]
-        assert f"ForwardPlanILi128ELi{keys}E" in attention.launches[0].kernel
+        assert f"ForwardTilingILi128ELi{keys}E" in attention.launches[0].kernel
 
     def test_a_grid_in_parts(self, attention):
-        attention.card = "short grids"
+        attention.gpu = "short grids"
         present = present_of([[1, 0], [0, 1], [0, 0]] * 2)
         assert_attention_right("cuda", qkv((6, 4), (6, 2, 4), 1, 64, BF16), present, "zeros")
         assert [launch.blocks for launch in attention.launches] == [5, 1, 5, 1, 5, 5, 2, 5, 1]
@@ -69,13 +69,13 @@ class TestOnTheEmulator:
         }
         assert attention.current_device == 0
 
-    def test_a_card_with_too_little_shared_memory_raises_and_restores_the_device(self, attention):
-        attention.card = "little shared memory"
+    def test_a_gpu_with_too_little_shared_memory_raises_and_restores_the_device(self, attention):
+        attention.gpu = "little shared memory"
         with pytest.raises(RuntimeError, match="CUDA failed while launching key_gradient_kernel: invalid argument"):
             run(qkv((1, 4), (1, 4), 1, 128, BF16))
         assert attention.current_device == 0
 
-    def test_a_capture_takes_a_small_table_on_the_cpu_and_refuses_a_large_one(self, attention, monkeypatch):
+    def test_a_capture_takes_a_small_selection_on_the_cpu_and_refuses_a_large_one(self, attention, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         present = torch.arange(257).view(1, -1) == 255
         assert_attention_right("cuda", qkv((1, 4), (1, 256, 4), 1, 64, BF16), present[:, :256])
@@ -113,8 +113,8 @@ def test_it_is_traced_without_a_graph_break():
 @pytest.mark.parametrize("form", FORMS)
 def test_the_built_module_takes_the_arguments_as_far_as_the_missing_driver(monkeypatch, form):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream_of, raising=False)
-    named, table = small_case(form, BF16, 64)
-    inputs = *(named.get(name) for name in ("q", "k", "v", "k_cond", "v_cond")), table
+    named, selection = small_case(form, BF16, 64)
+    inputs = *(named.get(name) for name in ("q", "k", "v", "k_cond", "v_cond")), selection
     q, lse = named["q"], torch.zeros(3, 2, 20)
     no_driver = pytest.raises(RuntimeError, match="CUDA failed while reading the current device")
     with no_driver:

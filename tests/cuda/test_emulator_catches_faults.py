@@ -38,11 +38,11 @@ def plant(tmp_path, monkeypatch):
 
 FORWARD, BACKWARD = "cuda_forward.cu", "cuda_backward.cu"
 NORM_FAULTS = {
-    "a step past the end": (
+    "an iteration past the end": (
         "address", FORWARD, "cuda_reduce.cuh", "count - row - 1", "count - row", "heap-buffer-overflow"
     ),
     "a wide load at an odd address": (
-        "address", "cuda_plan.cpp", "cuda_plan.cpp", "% kVectorBytes == 0; }", "!= 0; }", "misaligned"
+        "address", "cuda_tiling.cpp", "cuda_tiling.cpp", "% kVectorBytes == 0; }", "!= 0; }", "misaligned"
     ),
     "no barrier after the warps' sums": ("thread", FORWARD, "cuda_reduce.cuh", "__syncthreads();", "", "data race"),
     "a block that leaves its cluster early": (
@@ -62,7 +62,7 @@ def test_a_sanitizer_reports(plant, fault):
 
 def test_blocks_that_write_to_one_place_show_in_another_order(plant):
     emulated = plant(
-        "norm", "address", FORWARD, "cuda_kernels.cuh", "tile.sample * plan.splits + tile.split", "tile.split"
+        "norm", "address", FORWARD, "cuda_kernels.cuh", "tile.sample * tiling.splits + tile.split", "tile.split"
     )
     x = torch.randn(2, 1, 5001)
     film_group_norm(x, 1, backend=BACKEND)  # no sanitizer objects
@@ -74,7 +74,7 @@ ATTENTION_FAULTS = {
     "no wait for the values": (
         "address", FORWARD, "cuda_spans.cuh", "finish_copies();  // the second", "__syncthreads();  //", "error nan"
     ),
-    "no barrier before grad_q's product": (
+    "no barrier before grad_q's matmul": (
         "thread", BACKWARD, "cuda_key_gradient.cuh", "__syncthreads();  // grad_logits", "//", "data race"
     ),
     "a swizzle that the offsets forget": (
@@ -107,7 +107,7 @@ def run_attention(source):
     assert_attention_right("cuda", {name: x.requires_grad_(source == BACKWARD) for name, x in inputs.items()})
 
 
-@pytest.mark.skipif(HAS_GPU, reason="the cases' tensors would be on the card")
+@pytest.mark.skipif(HAS_GPU, reason="the cases' tensors would be on the GPU")
 class TestAttention:
     @pytest.mark.parametrize(
         "fault",

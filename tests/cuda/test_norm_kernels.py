@@ -11,14 +11,14 @@ from mmvto_fast import film_group_norm
 from mmvto_fast.ops.norm.api import Norm, norm_forward, norm_gradients
 from mmvto_fast.ops.norm.reference import film_group_norm_formula
 from tests.cuda.emulated_norm import BACKEND, THREE_LAUNCHES
-from tests.ops.norm_cases import LAYOUTS, PARAMETERS, assert_norm_right, norm_inputs
+from tests.ops.norm_cases import MEMORY_FORMATS, PARAMETERS, assert_norm_right, norm_inputs
 from tests.support.accuracy import assert_right
 from tests.support.devices import DTYPES
 
 pytestmark = [pytest.mark.xdist_group("cuda_emulator"), pytest.mark.usefixtures("poisoned_outputs")]
-every_layout = pytest.mark.parametrize("layout", LAYOUTS)
+every_format = pytest.mark.parametrize("memory_format", MEMORY_FORMATS)
 
-# Card, shape and groups that take each path in both layouts and every dtype, with a ragged last step.
+# GPU, shape and groups that take each path in both memory formats and every dtype, with a ragged last iteration.
 PATHS = {
     "block": ("no clusters", (2, 24, 56), 2),
     "cluster": ("clusters", (1, 24, 1160), 2),
@@ -29,16 +29,16 @@ every_path = pytest.mark.parametrize("path", PATHS)
 
 
 def take_path(emulated, path):
-    emulated.card, shape, groups = PATHS[path]
+    emulated.gpu, shape, groups = PATHS[path]
     return shape, groups
 
 
 @every_path
-@every_layout
+@every_format
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_path_matches_the_oracle(emulated_twice, path, layout, dtype):
+def test_every_path_matches_the_oracle(emulated_twice, path, memory_format, dtype):
     shape, groups = take_path(emulated_twice, path)
-    assert_norm_right(BACKEND, norm_inputs(BACKEND, shape, dtype, layout), groups)
+    assert_norm_right(BACKEND, norm_inputs(BACKEND, shape, dtype, memory_format), groups)
     assert emulated_twice.kernels == 2 * (["on_chip"] if path in ("block", "cluster") else THREE_LAUNCHES)
     assert set(emulated_twice.widths) == {1 if path == "narrow" else 16 // dtype.itemsize}
     assert {launch.cluster_blocks > 1 for launch in emulated_twice.launches} == {path == "cluster"}
@@ -51,8 +51,8 @@ def test_no_activation_and_no_parameters(emulated, path):
 
 
 @every_path
-@every_layout
-def test_given_moments_residual_gradient_and_rebuilt_result(emulated_twice, path, layout):
+@every_format
+def test_given_moments_residual_gradient_and_rebuilt_result(emulated_twice, path, memory_format):
     shape, groups = take_path(emulated_twice, path)
 
     class WithResidual(torch.autograd.Function):
@@ -75,7 +75,7 @@ def test_given_moments_residual_gradient_and_rebuilt_result(emulated_twice, path
     assert_right(
         lambda **inputs: WithResidual.apply(*inputs.values()),
         lambda x, **parameters: (film_group_norm_formula(x.contiguous(), groups, **parameters), x.clone()),
-        norm_inputs(BACKEND, shape, layout=layout),
+        norm_inputs(BACKEND, shape, memory_format=memory_format),
         grad_output=torch.randn_like,
     )
 
@@ -90,7 +90,7 @@ def test_one_gradient_alone(emulated, path, wanted):
         assert emulated.kernels[3:] == THREE_LAUNCHES[: 3 if wanted == "x" else 2]
 
 
-def test_shared_and_strided_tables_in_other_dtypes(emulated):
+def test_shared_and_strided_parameters_in_other_dtypes(emulated):
     inputs = norm_inputs(BACKEND, (3, 16, 24), torch.bfloat16, parameter_dtype=torch.float32)
     inputs["scale"], inputs["shift"] = torch.randn(3, 32).half().requires_grad_().chunk(2, 1)
     inputs["pre_bias"] = torch.randn(16, requires_grad=True)
@@ -113,9 +113,9 @@ def test_one_map_at_an_odd_address_narrows_its_pass(emulated, odd):
     assert emulated.widths == ([1, 1, 1, 1] if odd == "x" else [8, 1, 1])
 
 
-@every_layout
+@every_format
 @pytest.mark.parametrize(
-    ("card", "shape", "groups"),
+    ("gpu", "shape", "groups"),
     [
         pytest.param("clusters", (1, 48, 32), 16, id="groups of 3"),
         pytest.param("clusters", (1, 80, 40), 8, id="groups of 10"),
@@ -132,27 +132,27 @@ def test_one_map_at_an_odd_address_narrows_its_pass(emulated, odd):
         pytest.param("short grids", (2, 16, 1200), 1, id="a grid of clusters in parts"),
     ],
 )
-def test_awkward_shapes(emulated, layout, card, shape, groups):
-    emulated.card = card
+def test_awkward_shapes(emulated, memory_format, gpu, shape, groups):
+    emulated.gpu = gpu
     names = PARAMETERS if groups < shape[1] else PARAMETERS[:4]  # a lone channel's pre_bias has no gradient to judge
-    assert_norm_right(BACKEND, norm_inputs(BACKEND, shape, layout=layout, parameters=names), groups)
+    assert_norm_right(BACKEND, norm_inputs(BACKEND, shape, memory_format=memory_format, parameters=names), groups)
 
 
 @given(
-    card=st.sampled_from(["no clusters", "clusters", "short grids"]),
+    gpu=st.sampled_from(["no clusters", "clusters", "short grids"]),
     samples=st.integers(1, 2),
     groups=st.integers(1, 4),
     group_size=st.sampled_from([3, 4, 6, 8, 10, 24]),
     pixels=st.integers(4, 500),
     pixel_unit=st.sampled_from([1, 8]),
-    layout=st.sampled_from(list(LAYOUTS)),
+    memory_format=st.sampled_from(list(MEMORY_FORMATS)),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
 )
-def test_any_shape(emulated, card, samples, groups, group_size, pixels, pixel_unit, layout, dtype):
+def test_any_shape(emulated, gpu, samples, groups, group_size, pixels, pixel_unit, memory_format, dtype):
     torch.manual_seed(pixels)
-    emulated.card = card
+    emulated.gpu = gpu
     shape = samples, groups * group_size, pixels * pixel_unit
-    assert_norm_right(BACKEND, norm_inputs(BACKEND, shape, dtype, layout), groups)
+    assert_norm_right(BACKEND, norm_inputs(BACKEND, shape, dtype, memory_format), groups)
 
 
 def _with_outlier(shape):
@@ -162,7 +162,7 @@ def _with_outlier(shape):
 
 
 @every_path
-@every_layout
+@every_format
 @pytest.mark.parametrize(
     ("make", "ordinary"),
     [
@@ -171,16 +171,18 @@ def _with_outlier(shape):
         pytest.param(_with_outlier, True, id="an outlier in the first pixel"),
     ],
 )
-def test_variance_survives(emulated, path, layout, make, ordinary):
+def test_variance_survives(emulated, path, memory_format, make, ordinary):
     shape, groups = take_path(emulated, path)
-    inputs = norm_inputs(BACKEND, make(shape), layout=layout, parameters=PARAMETERS[:4])
+    inputs = norm_inputs(BACKEND, make(shape), memory_format=memory_format, parameters=PARAMETERS[:4])
     assert_norm_right(BACKEND, inputs, groups, ordinary=ordinary)
 
 
-@every_layout
-def test_long_sums_do_not_drift(emulated, layout):
-    emulated.card = "no clusters"
-    assert_norm_right(BACKEND, norm_inputs(BACKEND, torch.rand(1, 4, 1024, 512), layout=layout, parameters=[]), 1)
+@every_format
+def test_long_sums_do_not_drift(emulated, memory_format):
+    emulated.gpu = "no clusters"
+    assert_norm_right(
+        BACKEND, norm_inputs(BACKEND, torch.rand(1, 4, 1024, 512), memory_format=memory_format, parameters=[]), 1
+    )
 
 
 @every_path
@@ -200,13 +202,15 @@ def test_silu_far_from_zero(dtype):
 
 
 @pytest.mark.usefixtures("emulated")
-@every_layout
+@every_format
 @pytest.mark.parametrize("shape", [(2, 12, 48), (2, 9, 49)], ids=["on chip", "streaming"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_non_finite_value_spoils_its_group_and_no_other(layout, shape, bad):
+def test_a_non_finite_value_spoils_its_group_and_no_other(memory_format, shape, bad):
     x = torch.randn(shape)
     x[1, 4, 20] = bad
-    y = film_group_norm(num_groups=shape[1] // 3, backend=BACKEND, **norm_inputs(BACKEND, x, layout=layout))
+    y = film_group_norm(
+        num_groups=shape[1] // 3, backend=BACKEND, **norm_inputs(BACKEND, x, memory_format=memory_format)
+    )
     spoiled = torch.zeros(shape, dtype=torch.bool)
     spoiled[1, 3:6] = True
     assert torch.equal(y.isnan(), spoiled)

@@ -20,15 +20,15 @@ from tests.cuda.emulated_attention import EmulatedAttention
 from tests.support.accuracy import assert_right
 from tests.support.devices import DEVICE, HAS_GPU, backends
 
-# On a card, plain `sdpa` runs only the table's first choice, so each of PyTorch's kernels is also forced in turn.
+# On a GPU, plain `sdpa` runs only the auto table's first choice, so each of PyTorch's kernels is also forced in turn.
 _FORCED_KERNELS = {
     "sdpa:cudnn": [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION],
     "sdpa:flash": [SDPBackend.FLASH_ATTENTION],
     "sdpa:efficient": [SDPBackend.EFFICIENT_ATTENTION],
 }
-# With no card, `running_on` sends `cuda` to the emulator, which is built once for all the tests of its group.
+# With no GPU, `running_on` sends `cuda` to the emulator, which is built once for all the tests of its group.
 CUDA = backends("cuda")[0] if HAS_GPU else pytest.param("cuda", marks=pytest.mark.xdist_group("cuda_emulator"))
-CPU = pytest.param("cpu", marks=pytest.mark.skipif(HAS_GPU, reason="these inputs are made on the card"))
+CPU = pytest.param("cpu", marks=pytest.mark.skipif(HAS_GPU, reason="these inputs are made on the GPU"))
 FUSED = [
     *backends("triton", "sdpa", "flash_attn"),
     CPU,
@@ -60,29 +60,29 @@ def with_cond(inputs, tokens):
     return inputs | {n: randn(batch, tokens, heads, head_size, dtype=inputs["q"].dtype) for n in ("k_cond", "v_cond")}
 
 
-def op_for(inputs, table=None, absent="masked"):
-    """The public function that takes these inputs, with its table bound."""
+def op_for(inputs, selection=None, absent="masked"):
+    """The public function that takes these inputs, with its selection bound."""
     if "k_cond" in inputs:
         return kv_concat_attention
     if inputs["k"].dim() == 5:
-        return functools.partial(garment_cross_attention, present=table, absent=absent)
-    if table is not None:
-        return functools.partial(packed_garment_attention, slots=table, absent=absent)
+        return functools.partial(garment_cross_attention, present=selection, absent=absent)
+    if selection is not None:
+        return functools.partial(packed_garment_attention, slots=selection, absent=absent)
     return joined_attention
 
 
-def formula_for(table=None, absent="masked", softmax_scale=None):
+def formula_for(selection=None, absent="masked", softmax_scale=None):
     def formula(q, k, v, k_cond=None, v_cond=None):
         if k_cond is not None:
             k, v = torch.cat([k, k_cond], 1), torch.cat([v, v_cond], 1)
-        return reference_attention(q, k, v, table, absent == "zeros", softmax_scale)
+        return reference_attention(q, k, v, selection, absent == "zeros", softmax_scale)
 
     return formula
 
 
 @contextlib.contextmanager
 def running_on(backend, q):
-    """Yields the `backend` argument. Skips if a card's library is missing or does not take q, and `cuda` in fp32."""
+    """Yields the `backend` argument. Skips if a GPU's library is missing or does not take q, and `cuda` in fp32."""
     name, _, kernel = backend.partition(":")
     with contextlib.ExitStack() as stack:
         if kernel:
@@ -108,19 +108,23 @@ def deterministic(wanted=True):
         torch.use_deterministic_algorithms(False)
 
 
-def plant_nan_in_unread_garments(inputs, table):
-    read = table if table.dtype == torch.bool else torch.isin(torch.arange(len(inputs["k"])), table.cpu().flatten())
+def plant_nan_in_unread_garments(inputs, selection):
+    read = (
+        selection
+        if selection.dtype == torch.bool
+        else torch.isin(torch.arange(len(inputs["k"])), selection.cpu().flatten())
+    )
     for name in "kv":
         inputs[name].detach()[~read.to(inputs[name].device)] = torch.nan
     return inputs
 
 
-def assert_attention_right(backend, inputs, table=None, absent="masked", softmax_scale=None, **options):
-    if table is not None:
-        plant_nan_in_unread_garments(inputs, table)
+def assert_attention_right(backend, inputs, selection=None, absent="masked", softmax_scale=None, **options):
+    if selection is not None:
+        plant_nan_in_unread_garments(inputs, selection)
     with running_on(backend, inputs["q"]) as name:
-        candidate = functools.partial(op_for(inputs, table, absent), softmax_scale=softmax_scale, backend=name)
-        assert_right(candidate, formula_for(table, absent, softmax_scale), inputs, **options)
+        candidate = functools.partial(op_for(inputs, selection, absent), softmax_scale=softmax_scale, backend=name)
+        assert_right(candidate, formula_for(selection, absent, softmax_scale), inputs, **options)
 
 
 def both_passes(op, inputs):
@@ -134,7 +138,7 @@ def present_of(outfits):
 
 
 def small_case(form, dtype=torch.float32, head_size=16):
-    """Inputs and a table for each of the four public functions."""
+    """Inputs and a selection for each of the four public functions."""
     if form == "garments":
         return qkv((3, 20), (3, 3, 12), 2, head_size, dtype), present_of([[1, 0, 1], [0, 0, 0], [1, 1, 0]])
     if form == "packed":

@@ -17,14 +17,16 @@ def channels_last(x):
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-LAYOUTS = {"channels_last": channels_last, "contiguous": torch.Tensor.contiguous}
+MEMORY_FORMATS = {"channels_last": channels_last, "contiguous": torch.Tensor.contiguous}
 
 
-def norm_inputs(backend, x, dtype=torch.float32, layout="channels_last", parameters=PARAMETERS, parameter_dtype=None):
+def norm_inputs(
+    backend, x, dtype=torch.float32, memory_format="channels_last", parameters=PARAMETERS, parameter_dtype=None
+):
     """Leaves for `x`, which is a tensor or a shape, and for random `parameters`."""
     x = x if torch.is_tensor(x) else torch.randn(x) * 1.5 + 0.5
     device = device_for(backend)
-    inputs = {"x": LAYOUTS[layout](x).to(device, dtype)}
+    inputs = {"x": MEMORY_FORMATS[memory_format](x).to(device, dtype)}
     for name in parameters:
         values = torch.randn(x.shape[1] if name in ("weight", "bias") else x.shape[:2]) * 0.5 + (name == "weight")
         inputs[name] = values.to(device, parameter_dtype or dtype)

@@ -76,11 +76,11 @@ class TestEveryDtype:
 @pytest.mark.parametrize("backend", FUSED)
 @settings(max_examples=12)
 @given(data=st.data())
-def test_random_shapes_and_tables(backend, data):
+def test_random_shapes_and_selections(backend, data):
     def size(low, high):
         return data.draw(st.integers(low, high))
 
-    def table(garments, entries):
+    def selection(garments, entries):
         rows = st.lists(st.lists(entries, min_size=garments, max_size=garments), min_size=batch, max_size=batch)
         return torch.tensor(data.draw(rows), dtype=torch.int64).view(batch, garments)
 
@@ -92,9 +92,9 @@ def test_random_shapes_and_tables(backend, data):
     inputs = qkv(queries, keys, heads, head_size_for(backend, 8 * size(1, 6)), torch.float16)
     spans = None
     if form == "garments":
-        spans = table(garments, st.integers(0, 1)).bool()
+        spans = selection(garments, st.integers(0, 1)).bool()
     elif form == "packed":
-        spans = table(garments, st.integers(-1, pool - 1))
+        spans = selection(garments, st.integers(-1, pool - 1))
     elif form == "concat":
         inputs = with_cond(inputs, size(0, 140))
     scale = data.draw(st.sampled_from([None, 0.05, 0.2]))
@@ -102,13 +102,13 @@ def test_random_shapes_and_tables(backend, data):
 
 
 @pytest.mark.parametrize("backend", ALL)
-def test_no_table_means_every_garment(backend):
+def test_no_selection_means_every_garment(backend):
     assert_attention_right(backend, qkv((2, 20), (2, 3, 12), 2, head_size_for(backend), torch.float16))
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_a_strided_table_on_the_queries_device(backend, dtype):
+def test_a_strided_selection_on_the_queries_device(backend, dtype):
     slots = torch.tensor([[0, 2], [-1, 1], [1, -1]], dtype=dtype, device=DEVICE).T
     assert_attention_right(backend, qkv((2, 20), (3, 12), 2, head_size_for(backend), torch.float16), slots, "zeros")
 
@@ -116,10 +116,10 @@ def test_a_strided_table_on_the_queries_device(backend, dtype):
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("form", ["garments", "packed"])
 def test_unread_garments_get_exact_zeros(backend, form):
-    inputs, table = small_case(form, torch.bfloat16, head_size_for(backend))
-    unread = plant_nan_in_unread_garments(inputs, table)["k"].isnan()
+    inputs, selection = small_case(form, torch.bfloat16, head_size_for(backend))
+    unread = plant_nan_in_unread_garments(inputs, selection)["k"].isnan()
     with running_on(backend, inputs["q"]) as name:
-        out, grad_q, *grads = both_passes(lambda **x: op_for(x, table, "zeros")(**x, backend=name), inputs)
+        out, grad_q, *grads = both_passes(lambda **x: op_for(x, selection, "zeros")(**x, backend=name), inputs)
     assert unread.any()
     assert not any(grad[unread].any() for grad in grads)
     assert not out[1].any()  # this sample wears nothing
@@ -140,7 +140,7 @@ def test_the_log_sum_exp_counts_zero_keys(backend, zeros):
 
 
 @pytest.mark.parametrize("backend", FUSED)
-class TestLayouts:
+class TestStrides:
     def test_views_of_a_fused_qkv(self, backend):
         fused = randn(2, 140, 3, 2, head_size_for(backend, 24), dtype=torch.bfloat16)
         assert_attention_right(backend, dict(zip("qkv", fused.unbind(2), strict=True)))

@@ -1,6 +1,5 @@
 """What is particular to the `cpu` backend: instruction sets, threads and blocks. It also runs the shared tests."""
 
-import contextlib
 import functools
 
 import pytest
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from mmvto_fast import _C
 from mmvto_fast.ops.attention import cpu, joined_attention
 from tests.ops.attention_cases import assert_attention_right, both_passes, formula_for, present_of, qkv
-from tests.support.devices import DTYPES
+from tests.support.devices import DTYPES, threads
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 attend = functools.partial(joined_attention, backend="cpu")
@@ -19,16 +18,6 @@ attend = functools.partial(joined_attention, backend="cpu")
 
 def on_cpu(*arguments):
     return {name: x.detach().cpu().requires_grad_() for name, x in qkv(*arguments).items()}
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -58,14 +47,14 @@ class TestEveryInstructionSet:
 
     @pytest.mark.parametrize("thread_count", [1, 3])
     def test_nothing_is_written_beside_the_workspace(self, monkeypatch, dtype, thread_count):
-        plan, margin, buffers = cpu._plan, 2**16, []
+        partition, margin, buffers = cpu._partition, 2**16, []
 
-        def plan_with_margins(*arguments, **options):
-            *rest, workspace = plan(*arguments, **options)
+        def with_margins(*arguments, **options):
+            *rest, workspace = partition(*arguments, **options)
             buffers.append(torch.full((len(workspace) + 2 * margin,), 7.0))
             return *rest, buffers[-1][margin:-margin]
 
-        monkeypatch.setattr(cpu, "_plan", plan_with_margins)
+        monkeypatch.setattr(cpu, "_partition", with_margins)
         with threads(thread_count):
             both_passes(attend, on_cpu((1, 645), (1, 590), 1, 40, dtype))
         assert len(buffers) == 2
@@ -84,7 +73,7 @@ class TestEveryInstructionSet:
 @pytest.mark.parametrize("thread_count", [2, 3, 7])
 def test_threads_change_only_the_rounding_of_the_query_gradient(thread_count):
     inputs = on_cpu((5, 200), (5, 1400), 1, 32)
-    used, parts, _ = _C.attention_plan_cpu((5, 200, 1400, 1, 32), 0, True, thread_count)
+    used, parts, _ = _C.attention_partition_cpu((5, 200, 1400, 1, 32), 0, True, thread_count)
     assert used == thread_count
     assert parts > 1
     with threads(1):
@@ -98,6 +87,6 @@ def test_threads_change_only_the_rounding_of_the_query_gradient(thread_count):
 
 def test_the_workspace_does_not_grow_with_the_keys_or_the_batch():
     def floats(samples, keys, backward):
-        return _C.attention_plan_cpu((samples, 2048, keys, 16, 128), 0, backward, 2)[2]
+        return _C.attention_partition_cpu((samples, 2048, keys, 16, 128), 0, backward, 2)[2]
 
     assert all(floats(1, 512, backward) == floats(64, 2**20, backward) for backward in (False, True))

@@ -35,7 +35,7 @@ HALF = torch.float16
 class TestNoKeys:
     @pytest.mark.parametrize("absent", ABSENT)
     @pytest.mark.parametrize(
-        ("keys", "table"),
+        ("keys", "selection"),
         [
             pytest.param((2, 3, 12), torch.zeros(2, 3, dtype=torch.bool), id="nothing present"),
             pytest.param((2, 0, 12), torch.zeros(2, 0, dtype=torch.bool), id="no slots"),
@@ -45,10 +45,10 @@ class TestNoKeys:
             pytest.param((2, 0), None, id="joined"),
         ],
     )
-    def test_everything_is_zero(self, backend, absent, keys, table):
+    def test_everything_is_zero(self, backend, absent, keys, selection):
         inputs = qkv((2, 20), keys, 2, head_size_for(backend), HALF)
         with running_on(backend, inputs["q"]) as name:
-            results = both_passes(functools.partial(op_for(inputs, table, absent), backend=name), inputs)
+            results = both_passes(functools.partial(op_for(inputs, selection, absent), backend=name), inputs)
         assert all(map(torch.equal, results, map(torch.zeros_like, (inputs["q"], *inputs.values()))))
 
     @pytest.mark.parametrize(("keys", "cond_tokens"), [(12, 0), (0, 6), (0, 0)])
@@ -127,18 +127,18 @@ def test_long_sums_do_not_drift(backend, dtype):
         pytest.param(lambda out: torch.randn_like(out).transpose(1, 3).contiguous().transpose(1, 3), id="tokens last"),
     ],
 )
-def test_a_gradient_in_another_layout(backend, form, grad_output):
+def test_a_gradient_with_other_strides(backend, form, grad_output):
     assert_attention_right(backend, *small_case(form, HALF, head_size_for(backend)), grad_output=grad_output)
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("form", ["packed", "concat"])
 def test_mixed_dtypes_under_autocast(backend, form):
-    inputs, table = small_case(form, head_size=head_size_for(backend))
+    inputs, selection = small_case(form, head_size=head_size_for(backend))
     inputs["k"] = inputs["k"].detach().half().requires_grad_()
     rounded = {name: x.detach().bfloat16().requires_grad_() for name, x in inputs.items()}
     with running_on(backend, rounded["q"]) as name, torch.autocast(DEVICE.type, torch.bfloat16):
-        op = functools.partial(op_for(inputs, table, "zeros"), backend=name)
+        op = functools.partial(op_for(inputs, selection, "zeros"), backend=name)
         out, *grads = both_passes(op, inputs)
         want = both_passes(op, rounded)
     assert [x.dtype for x in (out, *grads)] == [torch.bfloat16, *(x.dtype for x in inputs.values())]
@@ -148,18 +148,18 @@ def test_mixed_dtypes_under_autocast(backend, form):
 @pytest.mark.parametrize("backend", FUSED)
 @pytest.mark.parametrize("form", ["packed", "concat"])
 def test_every_call_gives_the_same_bits_when_asked_to(backend, form):
-    inputs, table = small_case(form, torch.bfloat16, head_size_for(backend))
+    inputs, selection = small_case(form, torch.bfloat16, head_size_for(backend))
     if HAS_GPU:  # enough programs to race
         inputs = {n: x.detach().repeat_interleave(64, -3).normal_().requires_grad_() for n, x in inputs.items()}
     with deterministic(), running_on(backend, inputs["q"]) as name:
-        first, second = (both_passes(functools.partial(op_for(inputs, table), backend=name), inputs) for _ in "12")
+        first, second = (both_passes(functools.partial(op_for(inputs, selection), backend=name), inputs) for _ in "12")
     assert all(map(torch.equal, first, second))
 
 
 @pytest.mark.parametrize("backend", FUSED)
 def test_more_samples_than_a_grid_axis_holds(backend):
     if backend in ("triton", "cuda") and not HAS_GPU:
-        pytest.skip("it would take minutes without a card")
+        pytest.skip("it would take minutes without a GPU")
     assert_attention_right(backend, qkv((65536 + 3, 2), (65536 + 3, 3), 1, head_size_for(backend, 8), HALF))
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmvto_fast.ops import dispatch
 from mmvto_fast.ops.attention import api, attention_backend, flash_attn, packed_garment_attention, sdpa
-from mmvto_fast.ops.attention.runs import plan_for
+from mmvto_fast.ops.attention.runs import batching_for
 from tests.ops import attention_stand_ins as stand_ins
 from tests.ops.attention_cases import (
     FORMS,
@@ -27,18 +27,18 @@ from tests.ops.attention_cases import (
 
 @settings(max_examples=300)
 @given(st.integers(0, 3).flatmap(lambda g: st.lists(st.tuples(*[st.integers(-1, 7)] * g), min_size=1, max_size=6)))
-def test_a_plan_gives_every_sample_exactly_its_garments(rows):
+def test_the_runs_give_every_sample_exactly_its_garments(rows):
     pool = torch.arange(8).view(8, 1, 1, 1)
-    plan = plan_for(pool, torch.tensor(rows, dtype=torch.int64))
+    batching = batching_for(pool, torch.tensor(rows, dtype=torch.int64))
     got, reads = [], []
-    for run in plan.runs:
+    for run in batching.runs:
         keys = [span for piece in run.pieces for span in pool[piece].flatten().tolist()]
         reads += keys
         outfits = torch.tensor(keys).view(run.batch, len(keys) // run.batch).expand(len(rows[run.samples]), -1)
         got += [[-1] * run.absent + outfit for outfit in outfits.tolist()]
     assert got == [sorted(row) for row in rows]
-    assert plan.overlaps == (len(set(reads)) < len(reads))
-    assert {span for piece in plan.unread for span in pool[piece].flatten().tolist()} == set(range(8)) - set(reads)
+    assert batching.overlaps == (len(set(reads)) < len(reads))
+    assert {span for piece in batching.unread for span in pool[piece].flatten().tolist()} == set(range(8)) - set(reads)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def dense_calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("keys", "table", "shapes"),
+    ("keys", "selection", "shapes"),
     [
         pytest.param((4, 12), [[0, 1, -1], [2, -1, 3]], [(2, 20, 24)], id="packed, equal counts"),
         pytest.param((4, 12), [[0, 1, 2], [-1] * 3, [-1, 3, -1]], [(1, 20, 36), (1, 20, 12)], id="packed, mixed"),
@@ -58,9 +58,9 @@ def dense_calls(monkeypatch):
         pytest.param((2, 3, 12), present_of([[1, 1, 0]] * 2), [(2, 20, 24)], id="dense"),
     ],
 )
-def test_consecutive_garments_are_neither_copied_nor_padded(dense_calls, keys, table, shapes):
-    inputs = qkv((len(table), 20), keys)
-    both_passes(functools.partial(op_for(inputs, torch.as_tensor(table), "zeros"), backend="sdpa"), inputs)
+def test_consecutive_garments_are_neither_copied_nor_padded(dense_calls, keys, selection, shapes):
+    inputs = qkv((len(selection), 20), keys)
+    both_passes(functools.partial(op_for(inputs, torch.as_tensor(selection), "zeros"), backend="sdpa"), inputs)
     assert [(*q.shape[:2], k.shape[1]) for q, k, _ in dense_calls] == shapes * 2
     storages = [x.untyped_storage().data_ptr() for x in inputs.values()]
     assert all([x.untyped_storage().data_ptr() for x in call] == storages for call in dense_calls)
@@ -68,8 +68,8 @@ def test_consecutive_garments_are_neither_copied_nor_padded(dense_calls, keys, t
 
 def test_a_cpu_with_16_bit_instructions_computes_in_16_bits(monkeypatch):
     monkeypatch.setattr(sdpa, "_cpu_compute_dtype", lambda dtype: dtype)
-    inputs, table = small_case("packed", torch.bfloat16)
-    assert_attention_right("sdpa", {name: x.cpu() for name, x in inputs.items()}, table, "zeros")
+    inputs, selection = small_case("packed", torch.bfloat16)
+    assert_attention_right("sdpa", {name: x.cpu() for name, x in inputs.items()}, selection, "zeros")
 
 
 @pytest.fixture(params=[*sdpa.GPU_KERNELS, *flash_attn.KERNELS])
@@ -92,7 +92,7 @@ class TestAdaptersAgainstStandIns:
         assert_attention_right("sdpa", qkv((3, 20), (2, 12), dtype=torch.float16), slots, "zeros")
 
     @pytest.mark.parametrize("heads_first", ["q", "gradient"])
-    def test_layouts_that_differ(self, heads_first):
+    def test_strides_that_differ(self, heads_first):
         def laid_out(x, name):
             return x.transpose(1, 2).contiguous().transpose(1, 2) if name == heads_first else x.contiguous()
 
@@ -102,8 +102,8 @@ class TestAdaptersAgainstStandIns:
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """`card(90)` gives a maker of fake tensors on such a card, with cuDNN 9.19."""
+def gpu(monkeypatch):
+    """`gpu(90)` gives a maker of fake tensors on such a GPU, with cuDNN 9.19."""
 
     def insert(arch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(arch, 10))
@@ -118,8 +118,8 @@ def card(monkeypatch):
 
 
 @pytest.mark.parametrize("name", sdpa.GPU_KERNELS)
-def test_pytorchs_gpu_kernels_take_our_arguments_on_fake_tensors(card, name):
-    tensor, kernel = card(90), sdpa.GPU_KERNELS[name]
+def test_pytorchs_gpu_kernels_take_our_arguments_on_fake_tensors(gpu, name):
+    tensor, kernel = gpu(90), sdpa.GPU_KERNELS[name]
     q, (k, v) = tensor(2, 2040, 16, 128), tensor(2, 2054, 2, 16, 128).unbind(2)
     out, lse = kernel.forward(q, k, v, 0.1)
     assert (lse.shape, lse.dtype) == ((2, 16, 2040), torch.float32)
@@ -144,15 +144,15 @@ def test_pytorchs_gpu_kernels_take_our_arguments_on_fake_tensors(card, name):
     ],
     ids=str,
 )
-def test_which_of_pytorchs_kernels_runs(card, arch, dtype, head_size, keys, kernel):
-    q, k = (card(arch)(1, tokens, 16, head_size, dtype=dtype) for tokens in (2048, keys))
+def test_which_of_pytorchs_kernels_runs(gpu, arch, dtype, head_size, keys, kernel):
+    q, k = (gpu(arch)(1, tokens, 16, head_size, dtype=dtype) for tokens in (2048, keys))
     assert attention_backend(q) == "sdpa"
     assert sdpa.kernel_name(q, k, k) == kernel
 
 
-def test_cudnn_is_used_only_where_it_is_sound(card, monkeypatch, request):
-    q, k = card(90)(2, 2048, 16, 128), card(90)(2, 2112, 16, 128)
-    assert sdpa.kernel_name(q, q, card(90)(1, 2048, 16, 128).expand_as(q)) == "flash"
+def test_cudnn_is_used_only_where_it_is_sound(gpu, monkeypatch, request):
+    q, k = gpu(90)(2, 2048, 16, 128), gpu(90)(2, 2112, 16, 128)
+    assert sdpa.kernel_name(q, q, gpu(90)(1, 2048, 16, 128).expand_as(q)) == "flash"
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), pytest.raises(ValueError, match=r"cudnn before 9\.26 gives NaN"):
         sdpa.kernel_name(q, k, k)
     monkeypatch.setattr(sdpa, "_cudnn_version", lambda: 92600)
@@ -162,8 +162,8 @@ def test_cudnn_is_used_only_where_it_is_sound(card, monkeypatch, request):
     assert sdpa.kernel_name(q, k, k) == "flash"
 
 
-def test_auto_moves_on_when_sdpa_refuses(card):
-    tensor = card(90)
+def test_auto_moves_on_when_sdpa_refuses(gpu):
+    tensor = gpu(90)
     with sdpa_kernel(SDPBackend.MATH):
         assert attention_backend(tensor(1, 8, 2, 64)) == "triton"
     with overriding({"sdpa_kernels": ["flash"]}):
@@ -172,19 +172,19 @@ def test_auto_moves_on_when_sdpa_refuses(card):
 
 
 @pytest.mark.parametrize("mode", ["eager", "capture", "trace"])
-@pytest.mark.parametrize("table_device", ["cpu", "cuda:0"])
-def test_a_table_on_the_card_is_never_read_by_the_host_in_a_graph(card, monkeypatch, mode, table_device):
+@pytest.mark.parametrize("selection_device", ["cpu", "cuda:0"])
+def test_a_selection_on_the_gpu_is_never_read_by_the_host_in_a_graph(gpu, monkeypatch, mode, selection_device):
     calls = []
     monkeypatch.setattr(api.SpanAttention, "apply", lambda *arguments: calls.append(arguments))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: mode == "capture")
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: mode == "trace")
-    q, slots = card(90)(2, 8, 2, 64), torch.empty(2, 3, dtype=torch.int64, device=table_device)
+    q, slots = gpu(90)(2, 8, 2, 64), torch.empty(2, 3, dtype=torch.int64, device=selection_device)
     packed_garment_attention(q, q, q, slots)
-    *_, table, _, _, backend = calls[0]
-    if mode == "eager" or table_device == "cpu":
-        assert (backend, table.device.type) == ("sdpa", "cpu")
+    *_, selection, _, _, backend = calls[0]
+    if mode == "eager" or selection_device == "cpu":
+        assert (backend, selection.device.type) == ("sdpa", "cpu")
     else:
-        assert (backend, table.device.type) == ("triton", "cuda")
+        assert (backend, selection.device.type) == ("triton", "cuda")
         with pytest.raises(ValueError, match="in a traced or captured graph they must be on the CPU"):
             packed_garment_attention(q, q, q, slots, backend="sdpa")
 
@@ -194,16 +194,16 @@ def test_a_table_on_the_card_is_never_read_by_the_host_in_a_graph(card, monkeypa
     [(90, {2, 3, 4}, 128, 3), (90, {2, 4}, 128, 4), (90, {2, 4}, 256, 2), (100, {2, 3, 4}, 64, 4), (80, {2, 4}, 64, 2)],
     ids=str,
 )
-def test_which_flash_attention_runs(card, monkeypatch, arch, installed, head_size, version):
+def test_which_flash_attention_runs(gpu, monkeypatch, arch, installed, head_size, version):
     monkeypatch.setattr(flash_attn, "_import_problem", lambda version: None if version in installed else "missing")
-    q = card(arch)(1, 8, 2, head_size)
+    q = gpu(arch)(1, 8, 2, head_size)
     assert attention_backend(q, "flash_attn") == "flash_attn"
     assert flash_attn.version_for(q) == version
 
 
-def test_flash_attention_says_why_it_cannot_run(card, monkeypatch):
+def test_flash_attention_says_why_it_cannot_run(gpu, monkeypatch):
     monkeypatch.setattr(flash_attn, "_import_problem", flash_attn._import_problem.__wrapped__)
-    q = card(80)(1, 8, 2, 64)
+    q = gpu(80)(1, 8, 2, 64)
     with pytest.raises(ValueError, match="it needs bfloat16 or float16"):
         attention_backend(q.float(), "flash_attn")
     monkeypatch.setitem(flash_attn.PACKAGES, 2, ("no-such-distribution", "no_such_module"))

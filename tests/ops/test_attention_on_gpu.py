@@ -1,4 +1,4 @@
-"""What only a card can show: the model's shapes, streams, devices, syncs and graph capture."""
+"""What only a GPU can show: the model's shapes, streams, devices, syncs and graph capture."""
 
 import functools
 
@@ -30,9 +30,9 @@ def pool(dtype=BF16):
     return qkv((2, 512), (3, 512), heads=4, head_size=128, dtype=dtype)
 
 
-def assert_matches_the_oracle(got, inputs, table):
+def assert_matches_the_oracle(got, inputs, selection):
     want = both_passes(
-        formula_for(table, "zeros"), {n: x.detach().double().requires_grad_() for n, x in inputs.items()}
+        formula_for(selection, "zeros"), {n: x.detach().double().requires_grad_() for n, x in inputs.items()}
     )
     assert all(error <= ERROR_LIMITS[BF16] for error in map(relative_error, got, want))
 
@@ -79,10 +79,10 @@ def test_runs_on_the_callers_stream_without_a_sync(backend):
 
 
 @pytest.mark.parametrize("backend", ["auto", CUDA])
-@pytest.mark.parametrize("table_device", ["cpu", "cuda"])
-def test_replays_in_a_cuda_graph(backend, table_device):
-    """A table on the card is read again at each replay. One on the CPU is part of the graph."""
-    inputs, slots = pool(), SLOTS.to(table_device)
+@pytest.mark.parametrize("selection_device", ["cpu", "cuda"])
+def test_replays_in_a_cuda_graph(backend, selection_device):
+    """A selection on the GPU is read again at each replay. One on the CPU is part of the graph."""
+    inputs, slots = pool(), SLOTS.to(selection_device)
     op = functools.partial(op_for(inputs, slots, "zeros"), backend=backend)
     both_passes(op, {name: x.detach().requires_grad_() for name, x in inputs.items()})
     graph = torch.cuda.CUDAGraph()
@@ -96,7 +96,7 @@ def test_replays_in_a_cuda_graph(backend, table_device):
 
 
 @pytest.mark.parametrize("backend", ["auto", CUDA])
-def test_compiles_with_a_table_on_the_card(backend):
+def test_compiles_with_a_selection_on_the_gpu(backend):
     inputs = pool()
     op = torch.compile(packed_garment_attention, fullgraph=True)
     got = both_passes(functools.partial(op, slots=SLOTS.cuda(), absent="zeros", backend=backend), inputs)
@@ -104,7 +104,7 @@ def test_compiles_with_a_table_on_the_card(backend):
 
 
 @pytest.mark.parametrize("backend", [CUDA])
-def test_a_table_on_the_cpu_that_is_too_large_for_the_kernels_parameters(backend):
+def test_a_selection_on_the_cpu_that_is_too_large_for_the_kernels_parameters(backend):
     present = torch.rand(100, 3) < 0.6
     assert_attention_right(backend, qkv((100, 20), (100, 3, 12), 1, 64, BF16), present, "zeros")
 

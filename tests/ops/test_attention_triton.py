@@ -1,4 +1,4 @@
-"""What is particular to the Triton attention kernels: tiles, the table on the device, and odd shapes."""
+"""What is particular to the Triton attention kernels: tiles, the selection on the device, and odd shapes."""
 
 import os
 import subprocess
@@ -27,7 +27,7 @@ def test_every_architectures_tiles(arch):
             assert_attention_right("triton", inputs, torch.tensor([[0, 1], [1, -1]]), "zeros")
         except OutOfResources:
             assert architecture(DEVICE) != arch
-            pytest.skip("these tiles need a larger card")
+            pytest.skip("these tiles need a larger GPU")
 
 
 def test_the_auto_tables_tiles_reach_the_launch(monkeypatch):
@@ -55,7 +55,7 @@ def test_conditioning_gradients_are_summed_over_shares_of_the_queries(monkeypatc
     assert_attention_right("triton", with_cond(qkv((1, queries), (1, 8), heads=1, dtype=torch.float16), 6))
 
 
-def test_a_table_longer_than_one_chunk():
+def test_a_selection_longer_than_one_chunk():
     slots = torch.full((2, 70), -1)
     slots[0, 3], slots[1, 57], slots[1, 58], slots[1, 69] = 1, 0, 1, 1
     assert_attention_right("triton", qkv((2, 8), (2, 8), heads=1, dtype=torch.float16), slots)
@@ -80,7 +80,7 @@ def test_fp32_is_true_fp32_unless_tf32_is_allowed(request, allowed, precision):
     assert attention._constants(problem, Tiles(16, 16, 4, 1), 8)["PRECISION"] == precision
 
 
-@pytest.mark.skipif(HAS_GPU, reason="on a card the other tests compile these shapes")
+@pytest.mark.skipif(HAS_GPU, reason="on a GPU the other tests compile these shapes")
 def test_odd_shapes_compile():
     """Only the compiler turns a length of 1 into a constant, or narrows loads for a stride such as 40."""
     script = """

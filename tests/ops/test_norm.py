@@ -9,31 +9,31 @@ from hypothesis import strategies as st
 
 from mmvto_fast import film_group_norm
 from mmvto_fast.ops.norm.api import NORM
-from tests.ops.norm_cases import FUSED_BACKENDS, LAYOUTS, PARAMETERS, assert_norm_right, norm_inputs
-from tests.support.devices import DTYPES
+from tests.ops.norm_cases import FUSED_BACKENDS, MEMORY_FORMATS, PARAMETERS, assert_norm_right, norm_inputs
+from tests.support.devices import DTYPES, threads
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 every_backend = pytest.mark.parametrize("backend", FUSED_BACKENDS)
-every_layout = pytest.mark.parametrize("layout", LAYOUTS)
+every_format = pytest.mark.parametrize("memory_format", MEMORY_FORMATS)
 
 
 @pytest.mark.parametrize("backend", [*FUSED_BACKENDS, "reference"])
-@every_layout
+@every_format
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ["silu", None])
-def test_matches_the_oracle(backend, layout, dtype, activation):
-    assert_norm_right(backend, norm_inputs(backend, (2, 32, 19, 13), dtype, layout), 4, activation)
+def test_matches_the_oracle(backend, memory_format, dtype, activation):
+    assert_norm_right(backend, norm_inputs(backend, (2, 32, 19, 13), dtype, memory_format), 4, activation)
 
 
 @every_backend
-@every_layout
+@every_format
 @pytest.mark.parametrize(
     ("shape", "groups"),
     [((3, 24), 2), ((2, 12, 77), 3), ((2, 8, 3, 5, 7), 2), ((1, 200, 5, 3), 1), ((2, 6, 9, 9), 6), ((2, 1, 40, 30), 1)],
 )
-def test_any_rank_and_group_size(backend, layout, shape, groups):
+def test_any_rank_and_group_size(backend, memory_format, shape, groups):
     names = PARAMETERS if groups < shape[1] else PARAMETERS[:4]  # a lone channel's pre_bias has no gradient to judge
-    assert_norm_right(backend, norm_inputs(backend, shape, layout=layout, parameters=names), groups)
+    assert_norm_right(backend, norm_inputs(backend, shape, memory_format=memory_format, parameters=names), groups)
 
 
 @every_backend
@@ -42,19 +42,19 @@ def test_any_rank_and_group_size(backend, layout, shape, groups):
     groups=st.integers(1, 3),
     group_size=st.integers(3, 20),
     pixels=st.integers(4, 300),
-    layout=st.sampled_from(list(LAYOUTS)),
+    memory_format=st.sampled_from(list(MEMORY_FORMATS)),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
     parameters=st.sets(st.sampled_from(PARAMETERS)),
 )
-def test_any_shape_with_any_parameters(backend, samples, groups, group_size, pixels, layout, dtype, parameters):
+def test_any_shape_with_any_parameters(backend, samples, groups, group_size, pixels, memory_format, dtype, parameters):
     torch.manual_seed(pixels)
-    inputs = norm_inputs(backend, (samples, groups * group_size, pixels), dtype, layout, sorted(parameters))
+    inputs = norm_inputs(backend, (samples, groups * group_size, pixels), dtype, memory_format, sorted(parameters))
     assert_norm_right(backend, inputs, groups)
 
 
 @every_backend
 @pytest.mark.parametrize("shape", [(8,), (1, 8), (3, 8), (8, 1, 1), (1, 8, 1, 1), (3, 8, 1, 1), (3, 8, 1)])
-def test_every_documented_table_shape(backend, shape):
+def test_every_documented_parameter_shape(backend, shape):
     inputs = norm_inputs(backend, (3, 8, 5, 6))
     for name in ("scale", "shift", "pre_bias"):
         inputs[name] = torch.randn(shape, device=inputs["x"].device, requires_grad=True)
@@ -88,17 +88,17 @@ def test_one_gradient_alone(backend, wanted):
 
 
 @pytest.mark.parametrize("backend", [*FUSED_BACKENDS, "reference"])
-@every_layout
+@every_format
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_result_keeps_dtype_and_layout_under_autocast(backend, layout, dtype):
-    inputs = norm_inputs(backend, (2, 8, 6, 5), dtype, layout, parameter_dtype=torch.float32)
+def test_result_keeps_dtype_and_memory_format_under_autocast(backend, memory_format, dtype):
+    inputs = norm_inputs(backend, (2, 8, 6, 5), dtype, memory_format, parameter_dtype=torch.float32)
     with torch.autocast(inputs["x"].device.type, torch.bfloat16):
         y = film_group_norm(num_groups=2, backend=backend, **inputs)
     assert (y.dtype, y.stride()) == (dtype, inputs["x"].stride())
 
 
 @every_backend
-def test_saves_only_x_and_small_tables(backend):
+def test_saves_only_x_and_small_tensors(backend):
     inputs = norm_inputs(backend, (2, 8, 16, 16))
     y = film_group_norm(num_groups=2, backend=backend, **inputs)  # in torch 2.11 only y keeps its node alive
     saved = y.grad_fn.saved_tensors
@@ -116,21 +116,20 @@ def test_results_repeat_bit_for_bit(backend):
     assert all(map(torch.equal, _results(backend, inputs), _results(backend, inputs)))
 
 
-@every_layout
-def test_cpu_results_do_not_depend_on_the_thread_count(layout):
-    inputs = norm_inputs("cpu", (2, 24, 300, 301), layout=layout)
-    threads, results = torch.get_num_threads(), []
+@every_format
+def test_cpu_results_do_not_depend_on_the_thread_count(memory_format):
+    inputs = norm_inputs("cpu", (2, 24, 300, 301), memory_format=memory_format)
+    results = []
     for count in (1, 3):
-        torch.set_num_threads(count)
-        results.append(_results("cpu", inputs))
-    torch.set_num_threads(threads)
+        with threads(count):
+            results.append(_results("cpu", inputs))
     assert all(map(torch.equal, *results))
 
 
 @pytest.mark.usefixtures("instruction_set")
 def test_every_instruction_set():
-    for dtype, layout in itertools.product((torch.float32, torch.bfloat16, torch.float16), LAYOUTS):
-        assert_norm_right("cpu", norm_inputs("cpu", (2, 30, 61, 47), dtype, layout), 3)
+    for dtype, memory_format in itertools.product((torch.float32, torch.bfloat16, torch.float16), MEMORY_FORMATS):
+        assert_norm_right("cpu", norm_inputs("cpu", (2, 30, 61, 47), dtype, memory_format), 3)
 
 
 @pytest.mark.usefixtures("instruction_set")

@@ -34,7 +34,7 @@ def last_sample_only(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_get_program_id", shifted_id)
 
 
-@pytest.mark.skipif(HAS_GPU, reason="with --large the card runs the whole map")
+@pytest.mark.skipif(HAS_GPU, reason="with --large the GPU runs the whole map")
 @pytest.mark.usefixtures("last_sample_only")
 @pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format])
 def test_the_sample_past_2_to_the_31(memory_format):

@@ -1,4 +1,4 @@
-"""What only a card can show: streams, devices and graph capture."""
+"""What only a GPU can show: streams, devices and graph capture."""
 
 import pytest
 import torch

@@ -1,5 +1,7 @@
 """Where each backend's tests run: on the card when there is one, and in Triton's interpreter when not."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -12,6 +14,16 @@ DTYPES = [pytest.param(getattr(torch, name), id=name) for name in ("float32", "b
 
 def device_for(backend):
     return torch.device("cpu") if backend == "cpu" else DEVICE
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def backends(*names):

@@ -14,10 +14,10 @@ from mmvto_fast.ops.attention.strides import empty_gradients, empty_results
 from mmvto_fast.ops.dispatch import Family, distinct, first_derivative_only, private_op
 from mmvto_fast.ops.tensors import can_read_values, check_tensor, compute_dtype
 
-# "captured" is a garment call whose table is on the GPU while a graph is traced or captured: the host cannot read it.
+# "captured" is a garment call in a traced or captured graph, with a selection on the GPU that the host cannot read.
 Form = Literal["joined", "concat", "garments", "captured"]
 
-# Our GPU kernels `read_spans` in place, and the table on the device. The rest get dense calls that the host works out.
+# Our GPU kernels `read_spans` in place, and the selection on the device. The host cuts dense calls for the rest.
 ATTENTION: Family[Any] = Family(
     "attention",
     {"triton": triton, "cuda": cuda, "cpu": Dense(cpu), "sdpa": Dense(sdpa), "flash_attn": Dense(flash_attn)},
@@ -53,7 +53,7 @@ def garment_cross_attention(
     q = _checked_queries(q)
     k, v = _checked_keys(q, k, v, (q.shape[0], "G", "Lk"))
     if present is not None:
-        _check_table("present", present, q, k.shape[1], (torch.bool,))
+        _check_selection("present", present, q, k.shape[1], (torch.bool,))
     return _attend(q, k, v, None, None, present, absent, softmax_scale, backend)
 
 
@@ -75,7 +75,7 @@ def packed_garment_attention(
     """
     q = _checked_queries(q)
     k, v = _checked_keys(q, k, v, ("P", "Lk"))
-    _check_table("slots", slots, q, "G", (torch.int64, torch.int32))
+    _check_selection("slots", slots, q, "G", (torch.int64, torch.int32))
     return _attend(q, k, v, None, None, slots, absent, softmax_scale, backend)
 
 
@@ -120,7 +120,7 @@ def _attend(
     v: Tensor,
     k_cond: Tensor | None,
     v_cond: Tensor | None,
-    table: Tensor | None,
+    selection: Tensor | None,
     absent: str,
     softmax_scale: float | None,
     backend: str,
@@ -129,21 +129,21 @@ def _attend(
     # The kernels take a row's maximum before they scale it, which only a positive scale allows.
     if softmax_scale is not None and not (isinstance(softmax_scale, int | float) and 0 < softmax_scale < math.inf):
         raise ValueError(f"softmax_scale must be a positive number or None, got {softmax_scale!r}")
-    backend = _select(q, backend, _form(k, k_cond, table))
+    backend = _select(q, backend, _form(k, k_cond, selection))
     if backend == "reference" or not ATTENTION.backends[backend].reads_spans:
         if k_cond is not None and v_cond is not None:
             k, v, k_cond, v_cond = torch.cat([k, k_cond], 1), torch.cat([v, v_cond], 1), None, None
         if backend == "reference":
-            return reference_attention(q, k, v, table, zeros, softmax_scale)
-        if table is not None and table.is_cuda:
-            table = table.cpu()  # one sync serves both passes
-    return SpanAttention.apply(*distinct((q, k, v, k_cond, v_cond)), table, zeros, softmax_scale, backend)
+            return reference_attention(q, k, v, selection, zeros, softmax_scale)
+        if selection is not None and selection.is_cuda:
+            selection = selection.cpu()  # one sync serves both passes
+    return SpanAttention.apply(*distinct((q, k, v, k_cond, v_cond)), selection, zeros, softmax_scale, backend)
 
 
-def _form(k: Tensor, k_cond: Tensor | None, table: Tensor | None) -> Form:
-    if table is None:
+def _form(k: Tensor, k_cond: Tensor | None, selection: Tensor | None) -> Form:
+    if selection is None:
         return "concat" if k_cond is not None else "joined" if k.dim() == 4 else "garments"
-    if table.is_cuda and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()):
+    if selection.is_cuda and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()):
         return "captured"
     return "garments"
 
@@ -173,10 +173,12 @@ def _checked_keys(
     return k, v
 
 
-def _check_table(name: str, table: Tensor, q: Tensor, garments: int | str, dtypes: tuple[torch.dtype, ...]) -> None:
-    check_tensor(name, table, (q.shape[0], garments), dtypes)
-    if not table.is_cpu and table.device != q.device:
-        raise ValueError(f"{name} must be on the CPU or on {q.device}, got {table.device}")
+def _check_selection(
+    name: str, selection: Tensor, q: Tensor, garments: int | str, dtypes: tuple[torch.dtype, ...]
+) -> None:
+    check_tensor(name, selection, (q.shape[0], garments), dtypes)
+    if not selection.is_cpu and selection.device != q.device:
+        raise ValueError(f"{name} must be on the CPU or on {q.device}, got {selection.device}")
 
 
 class SpanAttention(torch.autograd.Function):
@@ -188,29 +190,29 @@ class SpanAttention(torch.autograd.Function):
         v: Tensor,
         k_cond: Tensor | None,
         v_cond: Tensor | None,
-        table: Tensor | None,
+        selection: Tensor | None,
         zeros: bool,
         scale: float | None,
         backend: str,
     ) -> Tensor:
-        out, lse = attention_forward(q, k, v, k_cond, v_cond, table, zeros, scale, backend)
-        ctx.save_for_backward(out, lse, q, k, v, k_cond, v_cond, table)
+        out, lse = attention_forward(q, k, v, k_cond, v_cond, selection, zeros, scale, backend)
+        ctx.save_for_backward(out, lse, q, k, v, k_cond, v_cond, selection)
         ctx.scale, ctx.backend = scale, backend
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("fused attention")
-        out, lse, q, k, v, k_cond, v_cond, table = ctx.saved_tensors
-        grads = attention_backward(grad_out, out, lse, q, k, v, k_cond, v_cond, table, ctx.scale, ctx.backend)
+        out, lse, q, k, v, k_cond, v_cond, selection = ctx.saved_tensors
+        grads = attention_backward(grad_out, out, lse, q, k, v, k_cond, v_cond, selection, ctx.scale, ctx.backend)
         return *grads, *[None] * (9 - len(grads))
 
 
 def _multiplies(call: Any) -> int:
     """In one matmul of the queries with their keys. Absent garments do not count, where the host can see which."""
-    q, k, table = call.q, call.k, call.table
-    if table is not None and can_read_values(table):
-        spans = int((table if table.dtype == torch.bool else table >= 0).sum())
+    q, k, selection = call.q, call.k, call.selection
+    if selection is not None and can_read_values(selection):
+        spans = int((selection if selection.dtype == torch.bool else selection >= 0).sum())
     else:
         spans = math.prod(k.shape[:-3])  # a pool's garments are then taken to be worn once each
     keys = spans * k.shape[-3] + (0 if call.k_cond is None else math.prod(call.k_cond.shape[:2]))
@@ -228,7 +230,7 @@ def attention_forward(
     v: Tensor,
     k_cond: Tensor | None,
     v_cond: Tensor | None,
-    table: Tensor | None,
+    selection: Tensor | None,
     zeros: bool,
     scale: float | None,
     backend: str,
@@ -236,7 +238,7 @@ def attention_forward(
     """The result and its log-sum-exp."""
     if q.numel() == 0:
         return empty_results(q)
-    return ATTENTION.backends[backend].forward((q, k, v, k_cond, v_cond, table), zeros, scale_or_default(scale, q))
+    return ATTENTION.backends[backend].forward((q, k, v, k_cond, v_cond, selection), zeros, scale_or_default(scale, q))
 
 
 # Five matmuls: a flash backward pass computes the scores again.
@@ -250,12 +252,12 @@ def attention_backward(
     v: Tensor,
     k_cond: Tensor | None,
     v_cond: Tensor | None,
-    table: Tensor | None,
+    selection: Tensor | None,
     scale: float | None,
     backend: str,
 ) -> list[Tensor]:
     """The gradients of q, k and v, then of k_cond and v_cond if they are given."""
     if q.numel() == 0:
         return [grad.zero_() for grad in _empty_gradients(grad_out, out, lse, q, k, v, k_cond, v_cond)]
-    inputs = q, k, v, k_cond, v_cond, table
+    inputs = q, k, v, k_cond, v_cond, selection
     return ATTENTION.backends[backend].backward(inputs, scale_or_default(scale, q), grad_out, out, lse)

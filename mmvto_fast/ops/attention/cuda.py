@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.attention.spans import Inputs, check_slots
+from mmvto_fast.ops.attention.spans import Inputs, check_host_slots
 from mmvto_fast.ops.attention.strides import empty_gradients, empty_results, vector_aligned
 from mmvto_fast.ops.dispatch import cuda_refusal
 from mmvto_fast.ops.native import DTYPE_CODES, C
@@ -32,10 +32,8 @@ def refusal(q: Tensor) -> str | None:
 
 
 def forward(inputs: Inputs, zeros: bool, scale: float) -> tuple[Tensor, Tensor]:
-    q, k, _, _, _, table = inputs
-    out, lse = empty_results(q)
-    if table is not None and table.is_cpu and table.dtype != torch.bool:
-        check_slots(table.tolist(), k.shape[0])
+    out, lse = empty_results(inputs[0])
+    check_host_slots(inputs)
     inputs = _readable(inputs)
     C.attention_forward_cuda((_problem(inputs, scale), zeros, _view(out), lse.data_ptr()), *_queue(out))
     return out, lse
@@ -55,37 +53,37 @@ def backward(inputs: Inputs, scale: float, grad_out: Tensor, out: Tensor, lse: T
 
 def _readable(inputs: Inputs) -> Inputs:
     """The inputs, or copies of those that the kernels cannot read in place."""
-    q, k, v, k_cond, v_cond, table = inputs
+    q, k, v, k_cond, v_cond, selection = inputs
     if k_cond is not None and v_cond is not None:
         k_cond, v_cond = _in_reach(k_cond), _in_reach(v_cond)
-    if table is not None:
-        table = _table_in_reach(table.contiguous(), q.device)
-    return _in_reach(q), _in_reach(k), _in_reach(v), k_cond, v_cond, table
+    if selection is not None:
+        selection = _selection_in_reach(selection.contiguous(), q.device)
+    return _in_reach(q), _in_reach(k), _in_reach(v), k_cond, v_cond, selection
 
 
 def _in_reach(x: Tensor) -> Tensor:
     return vector_aligned(x if x.stride(-3) <= C.ATTENTION_MOST_TOKEN_STRIDE else x.contiguous())
 
 
-def _table_in_reach(table: Tensor, device: torch.device) -> Tensor:
-    """A small table on the CPU travels among the kernel's parameters, which needs no copy and can be captured."""
-    if not table.is_cpu or table.numel() <= C.ATTENTION_HOST_TABLE_ENTRIES:
-        return table
+def _selection_in_reach(selection: Tensor, device: torch.device) -> Tensor:
+    """A small selection on the CPU travels among the kernel's parameters, which needs no copy and can be captured."""
+    if not selection.is_cpu or selection.numel() <= C.ATTENTION_HOST_SELECTION_ENTRIES:
+        return selection
     if torch.cuda.is_current_stream_capturing():
         raise ValueError(
-            f"backend 'cuda' needs a `present` or `slots` of over {C.ATTENTION_HOST_TABLE_ENTRIES} entries "
+            f"backend 'cuda' needs a `present` or `slots` of over {C.ATTENTION_HOST_SELECTION_ENTRIES} entries "
             f"on {device} while a CUDA graph is captured"
         )
-    return table.pin_memory().to(device, non_blocking=True)
+    return selection.pin_memory().to(device, non_blocking=True)
 
 
 def _problem(inputs: Inputs, scale: float) -> tuple[Any, ...]:
     """Spelled out in csrc/attention/arguments.h."""
-    q, k, v, k_cond, v_cond, table = inputs
-    if table is None:
+    q, k, v, k_cond, v_cond, selection = inputs
+    if selection is None:
         entries = 0, 0, False, k.shape[1] if k.dim() == 5 else 1, k.shape[0]
     else:
-        entries = table.data_ptr(), table.element_size(), table.is_cpu, table.shape[1], k.shape[0]
+        entries = selection.data_ptr(), selection.element_size(), selection.is_cpu, selection.shape[1], k.shape[0]
     spans = _spans(k, v), _spans(k_cond, v_cond)
     return q.shape, DTYPE_CODES[q.dtype], scale, _view(q), spans, entries
 

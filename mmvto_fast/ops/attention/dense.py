@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmvto_fast.ops.attention.runs import Run, plan_for
+from mmvto_fast.ops.attention.runs import Run, batching_for
 from mmvto_fast.ops.attention.spans import Inputs
 from mmvto_fast.ops.attention.strides import empty_as, vector_aligned, with_strides_of
 from mmvto_fast.ops.torch_internals import zero_each_
@@ -46,23 +46,23 @@ class Dense:
         return self.kernels.refusal(q)
 
     def forward(self, inputs: Inputs, zeros: bool, scale: float) -> tuple[Tensor, Tensor]:
-        q, k, v, _, _, table = inputs
-        return _forward(self.kernels.choose_kernel, q, k, v, table, zeros, scale)
+        q, k, v, _, _, selection = inputs
+        return _forward(self.kernels.choose_kernel, q, k, v, selection, zeros, scale)
 
     def backward(self, inputs: Inputs, scale: float, grad_out: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
-        q, k, v, _, _, table = inputs
-        return _backward(self.kernels.choose_kernel, grad_out, out, lse, q, k, v, table, scale)
+        q, k, v, _, _, selection = inputs
+        return _backward(self.kernels.choose_kernel, grad_out, out, lse, q, k, v, selection, scale)
 
 
 def _forward(
-    choose: ChooseKernel, q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, zeros: bool, scale: float
+    choose: ChooseKernel, q: Tensor, k: Tensor, v: Tensor, selection: Tensor | None, zeros: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    plan = plan_for(k, table)
+    batching = batching_for(k, selection)
     zero_keys_per_span = k.shape[-3] if zeros else 0
-    if len(plan.runs) == 1:
-        out, lse = _run_forward(choose, plan.runs[0], q, k, v, zero_keys_per_span, scale)
+    if len(batching.runs) == 1:
+        out, lse = _run_forward(choose, batching.runs[0], q, k, v, zero_keys_per_span, scale)
         return with_strides_of(out, q), lse.contiguous()
-    results = [_run_forward(choose, run, q[run.samples], k, v, zero_keys_per_span, scale) for run in plan.runs]
+    results = [_run_forward(choose, run, q[run.samples], k, v, zero_keys_per_span, scale) for run in batching.runs]
     outs, lses = zip(*results, strict=True)
     return with_strides_of(torch.cat(outs), q), torch.cat(lses).contiguous()
 
@@ -75,20 +75,20 @@ def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    table: Tensor | None,
+    selection: Tensor | None,
     scale: float,
 ) -> list[Tensor]:
     if k.numel() == 0:
         return [empty_as(x).zero_() for x in (q, k, v)]
-    plan = plan_for(k, table)
-    if plan.runs[0].reads_all:
-        grads = _run_backward(choose, plan.runs[0], grad_out, out, lse, q, k, v, scale)
+    batching = batching_for(k, selection)
+    if batching.runs[0].reads_all:
+        grads = _run_backward(choose, batching.runs[0], grad_out, out, lse, q, k, v, scale)
         return [with_strides_of(_shaped(grad, x.shape), x) for grad, x in zip(grads, (q, k, v), strict=True)]
 
     # A shared garment's gradient is summed in fp32 and rounded once.
-    totals = [torch.zeros_like(x, dtype=torch.float32) if plan.overlaps else empty_as(x) for x in (k, v)]
+    totals = [torch.zeros_like(x, dtype=torch.float32) if batching.overlaps else empty_as(x) for x in (k, v)]
     grads_q = []
-    for run in plan.runs:
+    for run in batching.runs:
         queries = _samples(q, run)
         if not run.pieces:
             grads_q.append(torch.zeros_like(queries))
@@ -97,9 +97,9 @@ def _backward(
         grad_q, *grads_kv = _run_backward(choose, run, *saved, queries, k, v, scale)
         grads_q.append(_shaped(grad_q, queries.shape))
         for total, grad in zip(totals, grads_kv, strict=True):
-            _scatter(total, grad, run, add=plan.overlaps)
-    if plan.unread and not plan.overlaps:
-        zero_each_([total[piece] for piece in plan.unread for total in totals])
+            _scatter(total, grad, run, add=batching.overlaps)
+    if batching.unread and not batching.overlaps:
+        zero_each_([total[piece] for piece in batching.unread for total in totals])
     return [with_strides_of(grad, x) for grad, x in zip((_joined(grads_q, 0), *totals), (q, k, v), strict=True)]
 
 

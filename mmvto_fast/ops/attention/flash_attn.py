@@ -23,7 +23,7 @@ PACKAGES = {
     3: ("flash-attn-3", "flash_attn_interface"),
     4: ("flash-attn-4", "flash_attn.cute.interface"),
 }
-# The versions to try on a card, best first. Version 4 has no backward pass before Hopper.
+# The versions to try on a GPU, best first. Version 4 has no backward pass before Hopper.
 _VERSIONS = {"sm_90": (3, 4, 2), "sm_100": (4, 2), "sm_103": (4, 2), "sm_120": (2, 4)}
 _LARGEST_HEAD_SIZE = {2: 256, 3: 256, 4: 128}
 
@@ -57,7 +57,7 @@ def _versions(device: torch.device) -> tuple[int, ...]:
 
 @constant_when_traced
 def _largest_head_size(device: torch.device) -> tuple[int, str]:
-    """0 if no version for this card imports, and why not."""
+    """0 if no version for this GPU imports, and why not."""
     problems = {version: _import_problem(version) for version in _versions(device)}
     limits = [_LARGEST_HEAD_SIZE[version] for version, problem in problems.items() if problem is None]
     return max(limits, default=0), "; ".join(filter(None, problems.values()))

@@ -8,15 +8,15 @@ from mmvto_fast.ops.dispatch import private_op
 
 
 def reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor | None = None, zeros: bool = False, scale: float | None = None
+    q: Tensor, k: Tensor, v: Tensor, selection: Tensor | None = None, zeros: bool = False, scale: float | None = None
 ) -> Tensor:
-    """Attention over the key spans that `table` names; see `spans`."""
+    """Attention over the key spans that `selection` names; see `spans`."""
     present = None
-    if table is not None:
-        if table.dtype == torch.bool:
-            present = table.to(q.device)
+    if selection is not None:
+        if selection.dtype == torch.bool:
+            present = selection.to(q.device)
         else:
-            slots = (_checked_slots(table, k.shape[0]) if table.is_cpu else table).to(q.device)
+            slots = (_checked_slots(selection, k.shape[0]) if selection.is_cpu else selection).to(q.device)
             present, k, v = slots >= 0, unpack(k, slots), unpack(v, slots)
         k, v = zero_where_absent(k, present), zero_where_absent(v, present)
         present = present[:, :, None].expand(k.shape[:3]).flatten(1)[:, None, None]

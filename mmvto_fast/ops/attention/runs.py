@@ -27,40 +27,40 @@ class Run(NamedTuple):
     reads_all: bool = False  # the only run, and its only piece is the whole of k
 
 
-class Plan(NamedTuple):
+class Batching(NamedTuple):
     runs: tuple[Run, ...]
     unread: tuple[Piece, ...]  # their gradient is zero
     overlaps: bool  # some span is in more than one piece, so gradients must be summed
 
 
-def plan_for(k: Tensor, table: Tensor | None) -> Plan:
-    """`table` is on the CPU; see `spans`. Plans are cached, because every block of a model asks for the same one."""
-    if table is None:
-        return _plan_all_present(k.shape[0])
-    rows = tuple(map(tuple, table.tolist()))
-    return _plan_present(rows) if k.dim() == 5 else _plan_slots(rows, k.shape[0])
+def batching_for(k: Tensor, selection: Tensor | None) -> Batching:
+    """`selection` is on the CPU; see `spans`. Cached, because every block of a model asks for the same."""
+    if selection is None:
+        return _batch_all_present(k.shape[0])
+    rows = tuple(map(tuple, selection.tolist()))
+    return _batch_present(rows) if k.dim() == 5 else _batch_slots(rows, k.shape[0])
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_all_present(batch: int) -> Plan:
+def _batch_all_present(batch: int) -> Batching:
     groups = _ranges(range(batch), _MOST_SAMPLES)
     runs = tuple(Run(samples, ((samples,),), _length(samples), 0) for samples in groups)
-    return _plan(runs, [], overlaps=False)
+    return _batching(runs, [], overlaps=False)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_present(rows: tuple[tuple[bool, ...], ...]) -> Plan:
+def _batch_present(rows: tuple[tuple[bool, ...], ...]) -> Batching:
     runs, unread = [], []
     for row, group in itertools.groupby(range(len(rows)), rows.__getitem__):
         worn, missing = (_ranges(g for g, present in enumerate(row) if present == wanted) for wanted in (True, False))
         for samples in _ranges(group, _MOST_SAMPLES):
             runs.append(Run(samples, tuple((samples, spans) for spans in worn), _length(samples), row.count(False)))
             unread += [(samples, spans) for spans in missing]
-    return _plan(runs, unread, overlaps=False)
+    return _batching(runs, unread, overlaps=False)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_slots(rows: tuple[tuple[int, ...], ...], pool_size: int) -> Plan:
+def _batch_slots(rows: tuple[tuple[int, ...], ...], pool_size: int) -> Batching:
     check_slots(rows, pool_size)
     outfits = [tuple(sorted(slot for slot in row if slot >= 0)) for row in rows]
     runs, reads, start = [], Counter[int](), 0
@@ -73,7 +73,7 @@ def _plan_slots(rows: tuple[tuple[int, ...], ...], pool_size: int) -> Plan:
         reads.update(spans)
         start += count
     unread = [(block,) for block in _ranges(span for span in range(pool_size) if span not in reads)]
-    return _plan(runs, unread, overlaps=any(count > 1 for count in reads.values()))
+    return _batching(runs, unread, overlaps=any(count > 1 for count in reads.values()))
 
 
 def _next_run(outfits: Sequence[Outfit], start: int) -> tuple[int, bool]:
@@ -91,10 +91,10 @@ def _next_run(outfits: Sequence[Outfit], start: int) -> tuple[int, bool]:
     return max(1, next((b for b in range(start, end) if not follows_on(b)), end) - start), False
 
 
-def _plan(runs: Sequence[Run], unread: Sequence[Piece], overlaps: bool) -> Plan:
+def _batching(runs: Sequence[Run], unread: Sequence[Piece], overlaps: bool) -> Batching:
     if len(runs) == 1 and len(runs[0].pieces) == 1 and not unread:
         runs = [runs[0]._replace(reads_all=True)]
-    return Plan(tuple(runs), tuple(unread), overlaps)
+    return Batching(tuple(runs), tuple(unread), overlaps)
 
 
 def _ranges(indices: Iterable[int], longest: int | None = None) -> list[slice]:

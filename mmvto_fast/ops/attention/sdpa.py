@@ -59,7 +59,7 @@ def _head_size_limit(name: str, device: torch.device, dtype: torch.dtype) -> int
     if dtype == torch.float32:
         return 0
     if name == "flash":
-        # Above 192 its backward pass needs more shared memory than consumer cards have.
+        # Above 192 its backward pass needs more shared memory than consumer GPUs have.
         limit = 256 if architecture_name(device) in ("sm_80", "sm_90") else 192
         return limit if torch.backends.cuda.flash_sdp_enabled() else 0
     usable = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
@@ -90,7 +90,7 @@ def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tenso
 def _cudnn_backward(
     grad_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float
 ) -> tuple[Tensor, ...]:
-    # PyTorch caches cuDNN's graph by the strides of q, k and v alone, so out and grad_out must follow q's layout.
+    # PyTorch caches cuDNN's graph by the strides of q, k and v alone, so out and grad_out must follow q's strides.
     tensors = swapped((with_strides_of(grad_out, q), q, k, v, with_strides_of(out, q)))
     state = q.new_empty((), dtype=torch.int64)
     grads = _aten.cudnn_backward(

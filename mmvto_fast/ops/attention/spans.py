@@ -1,12 +1,13 @@
 """The contract that every attention backend implements.
 
-A span is Lk consecutive keys with their values. The shapes of `k` and `table` say which spans sample b attends to:
+A span is Lk consecutive keys with their values. The `selection` is the caller's `present` or `slots`. Its dtype and the
+shape of `k` say which spans sample b attends to:
 
-    k                   table           spans of sample b
+    k                   selection       spans of sample b
     [B, Lk, H, D]       None            k[b], then k_cond[b] if given
     [B, G, Lk, H, D]    None            every k[b, g]
-    [B, G, Lk, H, D]    [B, G] bool     k[b, g] where table[b, g]
-    [P, Lk, H, D]       [B, G] integer  k[table[b, g]] where table[b, g] is not -1
+    [B, G, Lk, H, D]    [B, G] bool     k[b, g] where selection[b, g]
+    [P, Lk, H, D]       [B, G] integer  k[selection[b, g]] where that index is not -1
 
 With `zeros`, each absent span counts as Lk keys and values of 0. Those n keys add n·exp(0) to the softmax's denominator
 and nothing to its numerator, so a backend attends to the present spans only and finishes with
@@ -28,7 +29,8 @@ import torch
 from torch import Tensor
 
 Absent = Literal["masked", "zeros"]
-Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]  # q, k, v, k_cond, v_cond, table
+# q, k, v, k_cond, v_cond, selection
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def counts_as_zeros(absent: str) -> bool:
@@ -69,3 +71,10 @@ def check_slots(rows: Iterable[Iterable[int]], pool_size: int) -> None:
         for slot in row:
             if not -1 <= slot < pool_size:
                 raise ValueError(f"slots must hold -1 or the index of one of the {pool_size} garments in k, got {slot}")
+
+
+def check_host_slots(inputs: Inputs) -> None:
+    """For a kernel that reads `slots` itself. Those on the GPU are left unread, since that would synchronise."""
+    _, k, _, _, _, selection = inputs
+    if selection is not None and selection.is_cpu and selection.dtype != torch.bool:
+        check_slots(selection.tolist(), k.shape[0])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.attention.spans import Inputs, check_slots
+from mmvto_fast.ops.attention.spans import Inputs, check_host_slots
 from mmvto_fast.ops.attention.strides import empty_gradients, empty_results, vector_aligned
 from mmvto_fast.ops.dispatch import setting, triton_launcher, triton_refusal
 
@@ -23,10 +23,8 @@ def refusal(q: Tensor) -> str | None:
 
 
 def forward(inputs: Inputs, zeros: bool, scale: float) -> tuple[Tensor, Tensor]:
-    q, k, _, _, _, table = inputs
-    if table is not None and table.is_cpu and table.dtype != torch.bool:
-        check_slots(table.tolist(), k.shape[0])
-    out, lse = empty_results(q)
+    check_host_slots(inputs)
+    out, lse = empty_results(inputs[0])
     _forward(_problem(inputs, scale), out, lse, zeros)
     return out, lse
 
@@ -38,18 +36,18 @@ def backward(inputs: Inputs, scale: float, grad_out: Tensor, out: Tensor, lse: T
 
 
 def _problem(inputs: Inputs, scale: float) -> Any:
-    q, k, v, k_cond, v_cond, table = inputs
+    q, k, v, k_cond, v_cond, selection = inputs
     tiles = setting("tiles", "attention", q)
     if k_cond is not None and v_cond is not None:
         k_cond, v_cond = vector_aligned(k_cond), vector_aligned(v_cond)
-    if table is not None:
-        table = _on_device(table.contiguous(), q.device)
-    return _Problem(vector_aligned(q), vector_aligned(k), vector_aligned(v), k_cond, v_cond, table, scale, tiles)
+    if selection is not None:
+        selection = _on_device(selection.contiguous(), q.device)
+    return _Problem(vector_aligned(q), vector_aligned(k), vector_aligned(v), k_cond, v_cond, selection, scale, tiles)
 
 
-def _on_device(table: Tensor, device: torch.device) -> Tensor:
-    if table.device == device:
-        return table
+def _on_device(selection: Tensor, device: torch.device) -> Tensor:
+    if selection.device == device:
+        return selection
     if torch.cuda.is_current_stream_capturing():
         raise ValueError(f"backend 'triton' needs `present` or `slots` on {device} while a CUDA graph is captured")
-    return table.pin_memory().to(device, non_blocking=True)  # from pageable memory the copy may wait for the stream
+    return selection.pin_memory().to(device, non_blocking=True)  # from pageable memory the copy may wait for the stream

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     multiprocessors: int
     most_grid_blocks: int = 2**31 - 1
     most_block_threads: int = 1024
@@ -21,17 +21,17 @@ class Card(NamedTuple):
     multiprocessor_shared_bytes: int = 164 * 1024
 
 
-# A card's device number is its place here. Few multiprocessors give a small map many steps, and several waves.
-CARDS = {
-    "no clusters": Card(2),
-    "clusters": Card(4, has_clusters=True, code_architecture=90),
-    "short grids": Card(4, most_grid_blocks=5, has_clusters=True, code_architecture=90),
-    "small blocks": Card(2, most_block_threads=64),
-    "A100": Card(108),
-    "H100": Card(132, has_clusters=True, code_architecture=90),
-    "H100 on sm_80 PTX": Card(132, has_clusters=True),
-    "RTX 4090": Card(128, multiprocessor_shared_bytes=100 * 1024),
-    "little shared memory": Card(2, multiprocessor_shared_bytes=64 * 1024),
+# A GPU's device number is its place here. Few multiprocessors give a small map many iterations, and several waves.
+GPUS = {
+    "no clusters": Gpu(2),
+    "clusters": Gpu(4, has_clusters=True, code_architecture=90),
+    "short grids": Gpu(4, most_grid_blocks=5, has_clusters=True, code_architecture=90),
+    "small blocks": Gpu(2, most_block_threads=64),
+    "A100": Gpu(108),
+    "H100": Gpu(132, has_clusters=True, code_architecture=90),
+    "H100 on sm_80 PTX": Gpu(132, has_clusters=True),
+    "RTX 4090": Gpu(128, multiprocessor_shared_bytes=100 * 1024),
+    "little shared memory": Gpu(2, multiprocessor_shared_bytes=64 * 1024),
 }
 ORDERS = ("ascending", "descending", "shuffled")
 _HUGE_BYTES, _TAIL_BYTES = 24 * 2**20, 2**20  # of a huge tensor only the tail is sent
@@ -43,7 +43,7 @@ class Launch(NamedTuple):
     cluster_blocks: int
     device: int
     stream: int
-    products: int  # this and the next two count whole warps' instructions
+    mmas: int  # this and the next two count whole warps' instructions
     shared_accesses: int
     bank_conflicts: int
 
@@ -102,7 +102,7 @@ class Client:
         environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}
         pipe = subprocess.PIPE
         self._process = subprocess.Popen([self.program], stdin=pipe, stdout=pipe, stderr=self._report, env=environment)
-        self._send([len(CARDS), *CARDS.values()])
+        self._send([len(GPUS), *GPUS.values()])
 
     def close(self) -> None:
         self._process.communicate()

@@ -77,29 +77,28 @@ inline cudaError_t cudaGetDevice(int* device) {
 }
 
 inline cudaError_t cudaSetDevice(int device) {
-  if (size_t(device) >= emulator::machine.cards.size()) return cudaErrorInvalidDevice;
+  if (size_t(device) >= emulator::machine.gpus.size()) return cudaErrorInvalidDevice;
   emulator::machine.current_device = device;
   return cudaSuccess;
 }
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device) {
-  const emulator::Card& card = emulator::machine.cards.at(device);
-  const int values[] = {card.multiprocessors, card.most_grid_blocks, card.has_clusters,
-                        card.multiprocessor_shared_bytes};
+  const emulator::Gpu& gpu = emulator::machine.gpus.at(device);
+  const int values[] = {gpu.multiprocessors, gpu.most_grid_blocks, gpu.has_clusters, gpu.multiprocessor_shared_bytes};
   *value = values[which];
   return cudaSuccess;
 }
 
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
-  attributes->ptxVersion = emulator::machine.cards[emulator::machine.current_device].code_architecture;
+  attributes->ptxVersion = emulator::machine.gpus[emulator::machine.current_device].code_architecture;
   return cudaSuccess;
 }
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int shared_bytes) {
   emulator::Machine& machine = emulator::machine;
-  if (shared_bytes > machine.cards[machine.current_device].most_block_shared_bytes()) return cudaErrorInvalidValue;
+  if (shared_bytes > machine.gpus[machine.current_device].most_block_shared_bytes()) return cudaErrorInvalidValue;
   machine.granted_shared_bytes[{machine.current_device, reinterpret_cast<const void*>(kernel)}] = shared_bytes;
   return cudaSuccess;
 }

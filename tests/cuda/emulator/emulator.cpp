@@ -56,11 +56,11 @@ Counts* launch_counts;
 std::mutex shared_variables_mutex;
 std::vector<const SharedVariable*> shared_variables;
 
-bool accepts(const Card& card, const void* kernel, const Configuration& c) {
+bool accepts(const Gpu& gpu, const void* kernel, const Configuration& c) {
   const size_t granted = machine.granted_shared_bytes[{machine.current_device, kernel}];
-  return std::min({c.grid.x, c.grid.y, c.grid.z}) >= 1 && c.grid.x <= unsigned(card.most_grid_blocks) &&
-         std::max(c.grid.y, c.grid.z) <= kMostGridSide && c.threads <= card.most_block_threads &&
-         c.grid.x % c.cluster_blocks == 0 && c.cluster_blocks <= (card.has_clusters ? kMostClusterBlocks : 1) &&
+  return std::min({c.grid.x, c.grid.y, c.grid.z}) >= 1 && c.grid.x <= unsigned(gpu.most_grid_blocks) &&
+         std::max(c.grid.y, c.grid.z) <= kMostGridSide && c.threads <= gpu.most_block_threads &&
+         c.grid.x % c.cluster_blocks == 0 && c.cluster_blocks <= (gpu.has_clusters ? kMostClusterBlocks : 1) &&
          c.shared_bytes <= (granted ? granted : kDefaultSharedBytes);
 }
 
@@ -109,7 +109,7 @@ void run_cluster(const Configuration& c, int first, const std::function<void()>&
 }  // namespace
 
 bool launch(const void* kernel, const Configuration& c, std::function<void()> body) {
-  if (!accepts(machine.cards[machine.current_device], kernel, c)) return false;
+  if (!accepts(machine.gpus[machine.current_device], kernel, c)) return false;
   assert(c.threads % kWarpLanes == 0);
   Dl_info symbol;
   dladdr(kernel, &symbol);

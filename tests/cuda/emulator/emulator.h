@@ -27,7 +27,7 @@ inline dim3 threadIdx, blockIdx;
 
 namespace emulator {
 
-struct Card {
+struct Gpu {
   int multiprocessors, most_grid_blocks, most_block_threads;
   bool has_clusters;
   int code_architecture;  // of the code that the driver would pick
@@ -40,7 +40,7 @@ enum class Order : int { ascending, descending, shuffled };
 
 // Of whole warps' instructions.
 struct Counts {
-  int64_t products = 0, shared_accesses = 0, bank_conflicts = 0;
+  int64_t mmas = 0, shared_accesses = 0, bank_conflicts = 0;
 };
 
 struct Launch {
@@ -51,7 +51,7 @@ struct Launch {
 };
 
 struct Machine {
-  std::vector<Card> cards;
+  std::vector<Gpu> gpus;
   int current_device = 0;
   std::map<std::pair<int, const void*>, size_t> granted_shared_bytes;  // by device and kernel
   Order order = Order::ascending;
@@ -70,7 +70,7 @@ struct Configuration {
   int64_t stream;
 };
 
-// Returns false for a launch that the current card would refuse.
+// Returns false for a launch that the current GPU would refuse.
 bool launch(const void* kernel, const Configuration& configuration, std::function<void()> body);
 
 // The rest is for a running kernel.
@@ -81,7 +81,7 @@ void sync_cluster();
 Counts& counts();
 
 // Every lane of the warp must come with the same `instruction`, which then runs once, on all their operands. As on a
-// card, this orders no memory accesses.
+// GPU, this orders no memory accesses.
 using Instruction = void (*)(void* const* operands);
 void run_in_warp(Instruction instruction, void* operands);
 

@@ -42,7 +42,7 @@ class Call {
     printf("%ld %d %zu %s\n", result, machine.current_device, machine.launches.size(), error.c_str());
     for (const Launch& l : machine.launches) {
       printf("%s %d %d %d %ld %ld %ld %ld\n", l.kernel.c_str(), l.blocks, l.cluster_blocks, l.device, l.stream,
-             l.counts.products, l.counts.shared_accesses, l.counts.bank_conflicts);
+             l.counts.mmas, l.counts.shared_accesses, l.counts.bank_conflicts);
     }
     for (const Buffer& buffer : buffers_) fwrite(buffer.tail(), 1, buffer.sent, stdout);
     fflush(stdout);
@@ -80,9 +80,9 @@ class Call {
 template <class Dispatch>
 [[noreturn]] void serve(Dispatch dispatch) {
   constexpr int kEndlessSeconds = 300;
-  for (int cards = Call().read<int>(); cards > 0; --cards) {
+  for (int gpus = Call().read<int>(); gpus > 0; --gpus) {
     const auto fields = Call().read<std::tuple<int, int, int, bool, int, int>>();
-    machine.cards.push_back(std::apply([](auto... field) { return Card{field...}; }, fields));
+    machine.gpus.push_back(std::apply([](auto... field) { return Gpu{field...}; }, fields));
   }
   for (;;) {
     Call call;

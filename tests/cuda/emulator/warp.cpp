@@ -1,4 +1,4 @@
-// The fragment layouts are those of the PTX manual, in its terms. tests/cuda/test_fragment_layouts.py holds them
+// The fragment maps are those of the PTX manual, in its terms. tests/cuda/test_fragment_maps.py holds them
 // against CUTLASS's.
 #include "warp.h"
 
@@ -80,15 +80,15 @@ void run_matrix_load(MatrixLoad* const* lanes) {
   }
 }
 
-struct Product {
+struct Mma {
   float* c;
   const uint32_t* a;
   uint32_t b[2];
 };
 
-// The products are exact. Tensor cores cut their sums off rather than round them, and so does this.
+// Each multiplication is exact. Tensor cores cut their sums off rather than round them, and so does this.
 template <class T>
-void run_product(Product* const* lanes) {
+void run_mma(Mma* const* lanes) {
   const auto element = [](const uint32_t* pairs, int i) { return to_float(T{uint16_t(pairs[i / 2] >> i % 2 * 16)}); };
   double a[16][16], b[16][8], sums[16][8] = {};
   for (int lane = 0; lane < kWarpLanes; ++lane) {
@@ -109,7 +109,7 @@ void run_product(Product* const* lanes) {
     float* const c = lanes[lane]->c;
     for (int i = 0; i < 4; ++i) c[i] = truncated(c[i] + sums[i < 2 ? group : group + 8][in_group * 2 + (i & 1)], 1);
   }
-  ++counts().products;
+  ++counts().mmas;
 }
 
 }  // namespace
@@ -137,9 +137,9 @@ void distribute_rows(const uint4& row, bool transpose, uint32_t* parts) {
 }
 
 void mma(bool bfloat16, float* c, const uint32_t* a, uint32_t b0, uint32_t b1) {
-  Product own{c, a, {b0, b1}};
-  if (bfloat16) return together<Product, run_product<mmvto::BFloat16>>(own);
-  together<Product, run_product<mmvto::Float16>>(own);
+  Mma own{c, a, {b0, b1}};
+  if (bfloat16) return together<Mma, run_mma<mmvto::BFloat16>>(own);
+  together<Mma, run_mma<mmvto::Float16>>(own);
 }
 
 float truncated(double exact, int ulps) {

@@ -1,4 +1,4 @@
-// What a launcher needs to know of the card, and where the caller wants the work to run. Needs no CUDA header.
+// What a launcher needs to know of the GPU, and where the caller wants the work to run. Needs no CUDA header.
 #pragma once
 
 #include <cstdint>
@@ -9,15 +9,15 @@ namespace mmvto::gpu {
 // The architectures that the kernels were built for, such as 90.
 std::vector<int> architectures();
 
-struct Card {
+struct DeviceInfo {
   int multiprocessors;
   int multiprocessor_shared_bytes;
   int most_grid_blocks;
-  int most_cluster_blocks;  // 1 if the card, or the code that was built for it, has no clusters
+  int most_cluster_blocks;  // 1 if the GPU, or the code that was built for it, has no clusters
 };
 
 // Asks the driver once for each device.
-Card describe_card(int device);
+DeviceInfo describe_device(int device);
 
 struct Queue {
   int device;

@@ -1,7 +1,7 @@
 // How a map is cut into tiles. One block owns one tile: some channels and a range of pixels (a *split*) of one sample.
 //
 // A block's threads form columns along the channels and rows along the pixels. A thread keeps its channels for the
-// whole tile, so their sums and coefficients stay in its registers, and it takes one vector a step:
+// whole tile, so their sums and coefficients stay in its registers, and it takes one vector an iteration:
 //
 //   channels-last   a vector is `width` channels of one pixel; neighbouring threads are neighbouring columns
 //   contiguous      a vector is `width` pixels of one channel; neighbouring threads are neighbouring rows
@@ -11,12 +11,12 @@
 
 #include <initializer_list>
 
-#include "cuda/card.h"
+#include "cuda/device.h"
 #include "norm/problem.h"
 
 namespace mmvto::norm::cuda {
 
-// Starting points, not yet tuned on a card. Two such blocks leave each thread 128 registers for loads in flight.
+// Starting points, not yet tuned on a GPU. Two such blocks leave each thread 128 registers for loads in flight.
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kMostTileChannels = 128;
@@ -26,7 +26,7 @@ constexpr int kVectorBytes = 16;
 // The workspace holds a record for each (sample, channel), then one for each (sample, split, channel).
 constexpr int64_t kMostTermsBytes = 20, kMostSumBytes = 16;
 
-struct Plan {
+struct Tiling {
   bool wide;          // 16-byte vectors, or else single elements
   bool on_chip;       // one launch: a tile has whole groups, and its splits are one cluster
   int tile_channels;  // the last tile of a sample may have fewer
@@ -37,7 +37,7 @@ struct Plan {
 };
 
 // `maps` are the addresses of every map that the pass reads or writes; absent ones are null.
-Plan make_plan(const Shape& shape, const gpu::Card& card, std::initializer_list<const void*> maps);
+Tiling choose_tiling(const Shape& shape, const gpu::DeviceInfo& device_info, std::initializer_list<const void*> maps);
 
 // The columns for `count` things side by side.
 MMVTO_INLINE int columns_for(int64_t count) {

@@ -1,4 +1,4 @@
-#include "attention/cuda_plan.h"
+#include "attention/cuda_tiling.h"
 
 #include "attention/cuda.h"
 
@@ -27,9 +27,10 @@ std::map<std::string, int> shared_bytes() {
   {                                           \
     #__VA_ARGS__, sizeof(__VA_ARGS__::Shared) \
   }
-  return {MMVTO_ENTRY(ForwardPlan<64, 128>),  MMVTO_ENTRY(ForwardPlan<128, 64>), MMVTO_ENTRY(ForwardPlan<128, 32>),
-          MMVTO_ENTRY(KeyGradientPlan<64>),   MMVTO_ENTRY(KeyGradientPlan<128>), MMVTO_ENTRY(QueryGradientPlan<64>),
-          MMVTO_ENTRY(QueryGradientPlan<128>)};
+  return {MMVTO_ENTRY(ForwardTiling<64, 128>),  MMVTO_ENTRY(ForwardTiling<128, 64>),
+          MMVTO_ENTRY(ForwardTiling<128, 32>),  MMVTO_ENTRY(KeyGradientTiling<64>),
+          MMVTO_ENTRY(KeyGradientTiling<128>),  MMVTO_ENTRY(QueryGradientTiling<64>),
+          MMVTO_ENTRY(QueryGradientTiling<128>)};
 #undef MMVTO_ENTRY
 }
 

@@ -1,4 +1,4 @@
-// A warp's matrix products: Sums += left · right, with the left factor in registers or in a tile, and the right in a
+// A warp's matmuls: Sums += left · right, with the left factor in registers or in a tile, and the right in a
 // tile.
 #pragma once
 
@@ -42,7 +42,7 @@ struct Held {
   __device__ __forceinline__ uint32_t& pair(int i, int j) { return parts[i / 2][j / 4][j % 4 / 2 * 2 + i % 2]; }
 };
 
-// A product leaves each element in the lane where the next product wants it, so this moves nothing between lanes.
+// A matmul leaves each element in the lane where the next matmul wants it, so this moves nothing between lanes.
 template <class T, int Rows, int Columns>
 __device__ __forceinline__ Held<Rows, Columns> rounded(Sums<Rows, Columns>& sums) {
   Held<Rows, Columns> held;
@@ -56,13 +56,13 @@ __device__ __forceinline__ Held<Rows, Columns> rounded(Sums<Rows, Columns>& sums
 template <int TileRows, int Width, int Rows, int Columns>
 __device__ __forceinline__ void store(Tile<TileRows, Width>& tile, unsigned row, unsigned column,
                                       Held<Rows, Columns> held, int rows = Rows) {
-  using Layout = Sums<Rows, Columns>;
-  const Seat<Width> seat(row + Layout::row(0), column + Layout::column(0));
+  using Fragment = Sums<Rows, Columns>;
+  const Seat<Width> seat(row + Fragment::row(0), column + Fragment::column(0));
 #pragma unroll
-  for (int j = 0; j < Layout::kOwnColumns; j += 2) {
+  for (int j = 0; j < Fragment::kOwnColumns; j += 2) {
 #pragma unroll
-    for (int i = 0; i < Layout::kOwnRows; ++i) {
-      gpu::store_shared(seat.in(tile, 8 * i, 4 * j), held.pair(i, j), Layout::row(i) < rows);
+    for (int i = 0; i < Fragment::kOwnRows; ++i) {
+      gpu::store_shared(seat.in(tile, 8 * i, 4 * j), held.pair(i, j), Fragment::row(i) < rows);
     }
   }
 }

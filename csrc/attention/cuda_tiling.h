@@ -1,4 +1,4 @@
-// What one block of each kernel owns, and its shared memory. The shapes are starting points, not yet tuned on a card.
+// What one block of each kernel owns, and its shared memory. The shapes are starting points, not yet tuned on a GPU.
 #pragma once
 
 #include "attention/problem.h"
@@ -13,9 +13,9 @@ struct alignas(128) Tile {
 
 MMVTO_INLINE int tile_count(int tokens, int tile) { return int((unsigned(tokens) + tile - 1) / tile); }
 
-// Each of 4 warps owns 32 queries, so a fragment of k or v that it reads feeds two products.
+// Each of 4 warps owns 32 queries, so a fragment of k or v that it reads feeds two matmuls.
 template <int HeadSize, int Keys>
-struct ForwardPlan {
+struct ForwardTiling {
   static constexpr int kHeadSize = HeadSize, kKeys = Keys, kQueries = 128, kThreads = 128;
 
   struct Shared {
@@ -26,18 +26,18 @@ struct ForwardPlan {
 
 // A thread's sums and logits fill 192 registers.
 template <int HeadSize>
-using WideForwardPlan = ForwardPlan<HeadSize, 8192 / HeadSize>;
-// 48 KB. One block's softmax should overlap another's products, so two must fit a consumer card's 100 KB.
-using NarrowForwardPlan = ForwardPlan<128, 32>;
+using WideForwardTiling = ForwardTiling<HeadSize, 8192 / HeadSize>;
+// 48 KB. One block's softmax should overlap another's matmuls, so two must fit a consumer GPU's 100 KB.
+using NarrowForwardTiling = ForwardTiling<128, 32>;
 
 // What the backward pass needs to know of a query, besides q and grad_out.
 struct alignas(8) RowTerms {
   float lse_log2, delta;
 };
 
-// Each of 8 warps owns 16 keys, and in each step 32×32 of grad_q.
+// Each of 8 warps owns 16 keys, and in each iteration 32×32 of grad_q.
 template <int HeadSize>
-struct KeyGradientPlan {
+struct KeyGradientTiling {
   static constexpr int kHeadSize = HeadSize, kKeys = 128, kQueries = 8192 / HeadSize, kThreads = 256;
 
   struct Shared {
@@ -54,7 +54,7 @@ struct KeyGradientPlan {
 
 // Each of 4 warps owns 16 queries.
 template <int HeadSize>
-struct QueryGradientPlan {
+struct QueryGradientTiling {
   static constexpr int kHeadSize = HeadSize, kKeys = 64, kQueries = 64, kThreads = 128;
 
   struct Shared {
