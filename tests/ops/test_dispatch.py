@@ -64,7 +64,7 @@ def test_a_named_backend_runs_or_says_why_not():
     assert family_of("norm", ["reference"]).select("reference", SMALL) == "reference"
     with pytest.raises(ValueError, match="backend 'cuda' cannot serve this call: it is not built"):
         family_of("norm", ["cuda"]).select("cuda", SMALL)
-    with pytest.raises(ValueError, match="backend must be one of auto, reference, triton, got 'sdpa'"):
+    with pytest.raises(ValueError, match="backend must be one of auto, reference, cpu, triton, got 'sdpa'"):
         WILLING["tokens"].select("sdpa", SMALL)
 
 
