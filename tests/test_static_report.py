@@ -19,10 +19,10 @@ CUDA_FAMILIES = [family for family in FAMILIES if family.startswith("cuda_")]
 ALWAYS_COMPILED = (90, 89)
 
 
-def report(families, architectures):
+def report(families, architectures, *flags):
     # A process of its own, because this one has Triton in interpreter mode.
     options = [*(f"--family={family}" for family in families), *(f"--arch={arch}" for arch in architectures)]
-    command = [sys.executable, "-m", "benchmarks.static", "--json", *options]
+    command = [sys.executable, "-m", "benchmarks.static", "--json", *options, *flags]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     rows = [json.loads(line) for line in result.stdout.splitlines()]
     assert {row["arch"] for row in rows} == set(architectures), result.stderr
@@ -33,8 +33,11 @@ def report(families, architectures):
     "arch", [pytest.param(arch, marks=[pytest.mark.large] * (arch not in ALWAYS_COMPILED)) for arch in ARCHITECTURES]
 )
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in CUDA_FAMILIES])
-def test_triton_kernels_compile_without_faults(family, arch):
-    assert [row for row in report([family], [arch]) if row["faults"]] == []
+def test_triton_kernels_compile_without_faults(family, arch, request):
+    rows = report([family], [arch], *([] if request.config.getoption("--large") else ["--quick"]))
+    assert [row for row in rows if row["faults"]] == []
+    if family == "conv":  # each layer is launched at several batch and map sizes, and none may compile anew
+        assert len({(row["case"], row["code"]["kernel"]) for row in rows}) == len(rows)
 
 
 def test_the_built_cuda_kernels_have_no_faults():

@@ -16,7 +16,7 @@ os.environ.pop("TRITON_INTERPRET", None)  # read when triton is imported
 
 from benchmarks.static.report import ARCHITECTURES, Row
 
-# Each `<family>_kernels.py` beside this file has `rows(arch) -> list[Row]`.
+# Each `<family>_kernels.py` beside this file has `rows(arch) -> list[Row]`, and may have fewer as `quick_rows`.
 FAMILIES = sorted(path.stem.removesuffix("_kernels") for path in Path(__file__).parent.glob("*_kernels.py"))
 
 
@@ -24,9 +24,11 @@ def main(
     arch: Annotated[list[int] | None, typer.Option(help=f"Any of {ARCHITECTURES}; all by default.")] = None,
     family: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(FAMILIES)}; all by default.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Of the convs, one layer only.")] = False,
 ) -> None:
     modules = [importlib.import_module(f"benchmarks.static.{name}_kernels") for name in family or FAMILIES]
-    rows: list[Row] = [row for module in modules for number in arch or ARCHITECTURES for row in module.rows(number)]
+    listers = [getattr(module, "quick_rows", module.rows) if quick else module.rows for module in modules]
+    rows: list[Row] = [row for lister in listers for number in arch or ARCHITECTURES for row in lister(number)]
     if as_json:
         for row in rows:
             print(json.dumps(asdict(row) | {"faults": row.faults()}))

@@ -4,6 +4,7 @@ As shipped it holds bf16 as raw uint16, so casts truncate and arithmetic is garb
 bounds; masked loads give 0 where a card gives anything; and 3.6 cannot take a runtime loop bound with numpy 2.4.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -20,6 +21,7 @@ def repair():
     _repair_bfloat16()
     _repair_loop_bounds()
     _check_memory_accesses()
+    _skip_idle_work()
     np.seterr(all="ignore")  # a card overflows silently too
 
 
@@ -77,6 +79,23 @@ def _repair_loop_bounds():
     def patch(original, tensor_class, scope):
         original(tensor_class, scope)
         scope.set_attr(tensor_class, "__index__", lambda tensor: int(tensor.handle.data.item()))
+
+
+def _skip_idle_work():
+    """Half of the time went on overflow checks that nothing reads, and on patching the language at each nested call."""
+    builder, patched = interpreter.interpreter_builder, set()
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    @_wraps(GridExecutor, "__call__")
+    def launch(original, *args, **kwargs):
+        patched.clear()
+        return original(*args, **kwargs)
+
+    @_wraps(interpreter, "_patch_lang")
+    def patch_once_a_module(original, function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return original(function)
 
 
 def _extent(tensor):
