@@ -6,15 +6,15 @@ On a CPU, adaLN and the head norms run on their PyTorch twins, so they are not t
 import pytest
 import torch
 import torch.nn.functional as F
-from mmvto_fast.ops.head_norm import SplitHeads, split_heads_formula
-from mmvto_fast.ops.norm_steps import AddWithMoments, Norm
-from mmvto_fast.ops.steps import Call, run
 
 from mmvto_fast.bench.trials import BOTH, FORWARD, checked_error, compiled, oracle_results, random_tensors, timed_call
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.ops.attention import attention_backend, joined_attention
+from mmvto_fast.ops.head_norm import SplitHeads, split_heads_formula
 from mmvto_fast.ops.norm.api import NORM
 from mmvto_fast.ops.norm.reference import film_group_norm_formula
+from mmvto_fast.ops.norm_steps import AddWithMoments, Norm
+from mmvto_fast.ops.steps import Call, run
 from mmvto_fast.ops.tokens.api import AdaLN, adaln_formula
 from mmvto_fast.ops.tokens.reference import token_backend
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from mmvto_fast.ops.norm_launch import new_coefficients, norm_backend
 from torch import Tensor
 
 import mmvto_fast as mf
@@ -22,6 +21,7 @@ from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.ops import norm_native
 from mmvto_fast.ops.attention import attention_backend, sdpa
 from mmvto_fast.ops.norm.reference import film_group_norm_formula
+from mmvto_fast.ops.norm_launch import new_coefficients, norm_backend
 
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 GROUPS, TOKENS, HEADS, HEAD_SIZE = 4, 8, 2, 16

@@ -13,7 +13,10 @@ InstructionSet best_supported() {
   __builtin_cpu_init();
   // F16C is older than both, and not every compiler can ask for it.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (!__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw")) return InstructionSet::avx2;
+    if (!__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw") ||
+        !__builtin_cpu_supports("avx512vl")) {
+      return InstructionSet::avx2;
+    }
 #ifdef MMVTO_AVX512_BF16
     if (__builtin_cpu_supports("avx512bf16")) return InstructionSet::avx512_bf16;
 #endif

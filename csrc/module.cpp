@@ -1,10 +1,12 @@
 // mmvto_fast._C. It links no libtorch, so one build serves every torch version, and it imports without a driver.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "attention/arguments.h"
 #include "attention/cpu_arguments.h"
 #include "attention/cuda.h"
+#include "conv/arguments.h"
 #include "instruction_set.h"
 #include "norm/arguments.h"
 #include "norm/cpu.h"
@@ -33,6 +35,23 @@ PYBIND11_MODULE(_C, module) {
   module.def("gelu_cpu", mmvto::tokens::gelu_cpu, without_gil);
   module.def("head_norm_forward_cpu", mmvto::tokens::head_norm_forward_cpu, without_gil);
   module.def("head_norm_backward_cpu", mmvto::tokens::head_norm_backward_cpu, without_gil);
+  // Each conv call takes a function that allocates its workspace: from a count of floats to an address.
+  namespace conv = mmvto::conv;
+  module.def(
+      "conv_cpu",
+      [](const conv::ConvolutionArgument& p, int threads, const conv::Allocate& allocate) {
+        conv::convolve(conv::make_convolution(p), threads, allocate);
+      },
+      without_gil);
+  module.def(
+      "conv_weight_gradient_cpu",
+      [](const conv::WeightGradientArgument& p, int threads, const conv::Allocate& allocate) {
+        conv::weight_gradient(conv::make_weight_gradient(p), threads, allocate);
+      },
+      without_gil);
+  module.def(
+      "matmul_peak_flops", [](int dtype, int threads) { return conv::peak_flops(mmvto::DType(dtype), threads); },
+      without_gil);
 
   namespace dense = attention::cpu;
   module.def("attention_partition_cpu", [](const dense::ShapeArgument& shape, int dtype, bool backward, int threads) {

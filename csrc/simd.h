@@ -77,8 +77,12 @@ MMVTO_INLINE Register decode(Register v, float) { return v; }
 MMVTO_INLINE Register encode(Register v, float) { return v; }
 MMVTO_INLINE Register decode(Halves v, BFloat16) { return Register(as_high_halves(v)); }
 MMVTO_INLINE Halves encode(Register v, BFloat16) {
+#ifdef __AVX512BF16__
+  return Halves(_mm512_cvtneps_pbh(v));  // flushes subnormals, as the dot product does
+#else
   const Words bits = Words(v), is_nan = Words(v != v);
   return high_halves((bits + 0x7fff + (bits >> 16 & 1)) | is_nan);
+#endif
 }
 
 // Alternates the lanes of a and b, from lane `First` on.
@@ -134,6 +138,34 @@ MMVTO_INLINE void write_part(void* to, const void* buffer, int bytes) {
   memcpy(to, buffer, bytes);
 }
 #endif
+
+// Reads the first `count` lanes of one register; the others are 0.
+template <class T>
+MMVTO_INLINE Register load_lanes(const T* from, int count) {
+  decltype(encode(Register{}, T{})) raw{};
+#ifdef __AVX512BW__
+  const __mmask16 mask = (1u << count) - 1;
+  if constexpr (sizeof(T) == 4) raw = _mm512_maskz_loadu_ps(mask, from);
+  if constexpr (sizeof(T) == 2) raw = Halves(_mm256_maskz_loadu_epi16(mask, from));
+#else
+  count == kRegisterLanes ? memcpy(&raw, from, sizeof raw) : memcpy(&raw, from, count * sizeof(T));
+#endif
+  return decode(raw, T{});
+}
+
+// Writes the first `count` lanes of one register, and returns the values as they were rounded.
+template <class T>
+MMVTO_INLINE Register store_lanes(T* to, Register values, int count) {
+  const auto raw = encode(values, T{});
+#ifdef __AVX512BW__
+  const __mmask16 mask = (1u << count) - 1;
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask, raw);
+  if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(to, mask, __m256i(raw));
+#else
+  count == kRegisterLanes ? memcpy(to, &raw, sizeof raw) : memcpy(to, &raw, count * sizeof(T));
+#endif
+  return decode(raw, T{});
+}
 
 // The whole vector.
 

@@ -17,17 +17,7 @@ namespace {
 constexpr int64_t kMostTaskTiles = 8;           // so that a forward task's results stay in the L2 cache
 constexpr double kLeastThreadMultiplies = 1e5;  // less than this is not worth waking a thread for
 
-const Tasks& active_tasks() {
-  [[maybe_unused]] const InstructionSet set = active_instruction_set();
-#ifdef MMVTO_AVX512_BF16
-  if (set == InstructionSet::avx512_bf16) return tasks_avx512_bf16;
-#endif
-#ifdef __x86_64__
-  if (set == InstructionSet::avx512) return tasks_avx512;
-  if (set == InstructionSet::avx2) return tasks_avx2;
-#endif
-  return tasks_baseline;
-}
+const Tasks& active_tasks() { return MMVTO_ACTIVE(tasks); }
 
 // The tokens that the parts share out, in units that are never cut.
 struct Axis {

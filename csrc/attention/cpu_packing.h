@@ -1,8 +1,8 @@
-// Moves tokens between a tensor of any dtype and strides, and the matrices of cpu_product.h. Padding is 0.
+// Moves tokens between a tensor of any dtype and strides, and the matrices of matmul.h. Padding is 0.
 #pragma once
 
 #include "attention/cpu.h"
-#include "attention/cpu_product.h"
+#include "matmul.h"
 
 namespace mmvto::attention::cpu {
 namespace {
@@ -72,7 +72,7 @@ void pack_across(const Matrix to, const Tokens from) {
     for (int64_t channel = 0; channel < from.head_size; channel += kLanes) {
       Floats rows[Terms::kDepth];
       for (int i = 0; i < Terms::kDepth; ++i) rows[i] = from.read(token + i, channel);
-      Terms::store_across(to.at(token / Terms::kDepth, channel), rows);
+      store_across<Terms>(to.at(token / Terms::kDepth, channel), rows);
     }
   }
 }

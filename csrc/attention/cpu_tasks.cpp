@@ -14,19 +14,11 @@ namespace {
 
 static_assert(kTileQueries % kLanes == 0 && kBlockKeys % 2 == 0);
 
-constexpr int64_t kLineFloats = 16;
-
-// Hands out matrices one after another. Without memory it only counts.
-struct Arena {
-  float* memory;
-  int64_t used = 0;
-
-  Matrix take(int64_t rows, int64_t row_stride) {
-    const Matrix taken{memory ? memory + used : nullptr, row_stride};
-    used += ceil_div(rows * row_stride, kLineFloats) * kLineFloats;
-    return taken;
-  }
-};
+// Over `terms`, and on whole vectors of columns, which the softmax reads.
+template <class Terms, Result How>
+void multiply(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns, int64_t terms) {
+  mmvto::multiply<Terms>(c, a, b, rows, round_up(columns, kLanes), {ceil_div(terms, Terms::kDepth)}, How, [](int) {});
+}
 
 // What both passes hold. A matrix with a lane for each query has `channels`, `words` or 1 rows for each tile.
 template <class Terms>
@@ -97,7 +89,7 @@ void update_softmax(const ForwardScratch<Terms>& s, int64_t tile, int64_t lane, 
       if (key + i < keys) rows[i] = weight(load(scores.at(key + i)));
       sum = sum + rows[i];
     }
-    Terms::store_across(weights.at(key / Terms::kDepth), rows);
+    store_across<Terms>(weights.at(key / Terms::kDepth), rows);
   }
   const Floats decay = weight(before);
   store(s.maxima.at(tile, lane), highest);
@@ -151,7 +143,7 @@ MMVTO_INLINE float delta_of(const Tokens& grad_out, const Tokens& out, int64_t q
   return total(products);
 }
 
-// Writes P and dS for a vector of queries, in the forms that the three gradients' products take.
+// Writes P and dS for a vector of queries, in the forms that the three gradients' matmuls take.
 template <class Terms>
 void differentiate_softmax(const BackwardScratch<Terms>& s, int64_t tile, int64_t lane, int64_t keys, float scale) {
   const Floats lse = load(s.lse.at(tile, lane)), delta = load(s.deltas.at(tile, lane));
@@ -168,7 +160,7 @@ void differentiate_softmax(const BackwardScratch<Terms>& s, int64_t tile, int64_
       Terms::store_along(weights.at(key + i), weight);
       Terms::store_along(along.at(key + i), rows[i]);
     }
-    Terms::store_across(across.at(key / Terms::kDepth), rows);
+    store_across<Terms>(across.at(key / Terms::kDepth), rows);
   }
 }
 

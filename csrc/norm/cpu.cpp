@@ -18,14 +18,7 @@
 namespace mmvto::norm::cpu {
 namespace {
 
-const Sweeps& active_sweeps() {
-#ifdef __x86_64__
-  const InstructionSet set = active_instruction_set();
-  if (set >= InstructionSet::avx512) return sweeps_avx512;
-  if (set == InstructionSet::avx2) return sweeps_avx2;
-#endif
-  return sweeps_baseline;
-}
+const Sweeps& active_sweeps() { return MMVTO_ACTIVE(sweeps); }
 
 struct Sums {
   double first = 0, second = 0;

@@ -33,6 +33,6 @@ struct Sweeps {
   void (*input_gradient)(const Backward&, const Run&, const Lanes&);
 };
 
-extern const Sweeps sweeps_baseline, sweeps_avx2, sweeps_avx512;
+extern const Sweeps sweeps_baseline, sweeps_avx2, sweeps_avx512, sweeps_avx512_bf16;
 
 }  // namespace mmvto::norm::cpu

@@ -16,14 +16,7 @@ namespace {
 // Starting points, not yet tuned. A split's tokens also bound the length of an fp32 sum.
 constexpr int64_t kSplitTokens = 64, kSplitElements = 1 << 14, kElementsWorthAThread = 1 << 15;
 
-const RowKernels& kernels() {
-#ifdef __x86_64__
-  const InstructionSet set = active_instruction_set();
-  if (set >= InstructionSet::avx512) return rows_avx512;
-  if (set == InstructionSet::avx2) return rows_avx2;
-#endif
-  return rows_baseline;
-}
+const RowKernels& kernels() { return MMVTO_ACTIVE(rows); }
 
 // Calls body(split, its index) for each `length` items of each sample. An item has `width` elements.
 template <class Body>

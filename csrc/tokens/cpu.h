@@ -86,6 +86,6 @@ struct RowKernels {
   void (*head_norm_backward)(const HeadNormBackward&, Split, const float* gains);
 };
 
-extern const RowKernels rows_baseline, rows_avx2, rows_avx512;
+extern const RowKernels rows_baseline, rows_avx2, rows_avx512, rows_avx512_bf16;
 
 }  // namespace mmvto::tokens

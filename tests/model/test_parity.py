@@ -30,10 +30,26 @@ def test_mixed_outfits_match_the_fp64_reference(backend, recompute):
     assert_same(results(random_model(backend, recompute), *batch), oracle(batch))
 
 
-@pytest.mark.parametrize("backend", backends("triton", "cuda"))
+@pytest.mark.parametrize("backend", backends("triton", "cuda", "library"))
 def test_named_backends_match_too(backend):
     batch = mixed_batch((0, 2))
     assert_same(results(random_model(backend), *batch), oracle(batch))
+
+
+@every_level
+def test_our_cpu_kernels_match_too(recompute):
+    batch = mixed_batch(device="cpu")
+    got, want = (random_model(name, recompute, device="cpu") for name in ("cpu", "reference"))
+    assert_same(results(got, *batch), results(want.double(), *batch))
+
+
+def test_a_plain_block_among_fused_ones_and_the_reverse():
+    batch = mixed_batch()
+    for outer, inner in (("auto", "reference"), ("reference", "auto")):
+        model = random_model(outer)
+        for block in (model.dit.blocks[1], model.decoder.levels[0][0]):
+            block.configure(backend=inner)
+        assert_same(results(model, *batch), oracle(batch))
 
 
 @every_level

@@ -8,7 +8,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from mmvto_fast.model.synthetic import randomize
-from mmvto_fast.nn import DiTBlock, FiLMGroupNorm, GarmentCrossAttention, KVConcatAttention, ResBlock, dit_context
+from mmvto_fast.nn import (
+    DiTBlock,
+    FiLMGroupNorm,
+    GarmentCrossAttention,
+    KVConcatAttention,
+    NormConv,
+    ResBlock,
+    dit_context,
+)
 from tests.model.common import assert_same
 from tests.nn.twins import randn, results
 from tests.support.devices import DEVICE
@@ -48,6 +56,18 @@ def test_the_norm_loads_a_group_norm_and_adds_film_and_silu(backend):
     shifted = F.silu(theirs(x + theirs.bias[:, None, None]))
     torch.testing.assert_close(norm(x, pre_bias=theirs.bias), shifted)
     torch.testing.assert_close(norm.double()(x.double(), pre_bias=theirs.bias).float(), shifted)
+
+
+@every_path
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_norm_conv(backend, kernel):
+    def formula(module, x, scale, shift, residual):
+        return module.conv(F.silu(module.norm(x) * (1 + scale[..., None, None]) + shift[..., None, None])) + residual
+
+    module = random(NormConv(4, 16, 12, kernel, backend=backend))
+    assert [type(child) for child in module.children()] == [nn.GroupNorm, nn.Conv2d]
+    module.forward = lambda *inputs: NormConv.forward(module, *inputs[:3], residual=inputs[3])
+    assert_computes(module, formula, randn(2, 16, 5, 3), randn(2, 16), randn(2, 16), randn(2, 12, 5, 3))
 
 
 @every_path
@@ -114,6 +134,7 @@ def test_one_context_serves_the_dit_block_on_both_paths():
     [
         (lambda: FiLMGroupNorm(2, 8, activation="relu"), "activation must be 'silu' or None"),
         (lambda: FiLMGroupNorm(2, 8, backend="fast"), "backend must be one of"),
+        (lambda: NormConv(2, 8, 8, 5), "kernel_size must be 1 or 3"),
         (lambda: ResBlock(2), "channels must be a multiple of 4"),
         (lambda: KVConcatAttention(32, 5), "heads must be .* divides the width of 32, got 5"),
         (lambda: KVConcatAttention(8, 1)(torch.zeros(2, 3, 8), torch.zeros(1, 3, 8)), "conditions must have shape"),

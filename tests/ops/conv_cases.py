@@ -11,7 +11,7 @@ from mmvto_fast.ops.conv.settings import Conv
 from tests.support.accuracy import assert_right
 from tests.support.devices import device_for
 
-OWN_BACKENDS = ["triton"]
+OWN_BACKENDS = ["triton", "cpu"]
 BACKENDS = ["library", *OWN_BACKENDS]
 FORMS = {"3x3": 3, "1x1": 1, "down": 2, "up": 2, "linear": None}  # and their kernels' sizes
 

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import mmvto_fast as mf
 from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
-from mmvto_fast.ops import BACKENDS
 from mmvto_fast.ops.conv.reference import norm_conv_formula
 from mmvto_fast.ops.norm.api import NORM, add_forward
 from mmvto_fast.ops.norm.reference import film_group_norm_formula
@@ -40,8 +39,6 @@ def private_calls(function, *arguments):
 
 @every_op("auto", "triton", *["cpu"] * (not HAS_GPU))
 def test_opcheck(name, backend):
-    if name == "norm_conv" and backend not in ("auto", *BACKENDS["conv"]):
-        pytest.skip("no such conv")
     op, inputs = small_call(name, backend, torch.bfloat16)
     calls = private_calls(both_passes, op, inputs if "norm" in name else [*map(transposed, inputs)])
     assert {private.name().rpartition("_")[2] for private, _ in calls} >= {"forward", "backward"}

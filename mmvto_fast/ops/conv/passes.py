@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.conv import library, triton
+from mmvto_fast.ops.conv import cpu, library, triton
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, private_op
@@ -70,7 +70,7 @@ class _Own:
         return grad
 
 
-CONV: Family[Any] = Family("conv", {"library": library, "triton": _Own(triton)})
+CONV: Family[Any] = Family("conv", {"library": library, "triton": _Own(triton), "cpu": _Own(cpu)})
 
 
 @contextlib.contextmanager

@@ -1,0 +1,188 @@
+// The work on one row of pixels before and after a matmul: the norm and SiLU on the way in, and the epilogues.
+//
+// Each loop takes one register of channels, whose coefficients and sums then stay in registers, and several pixels at a
+// time, whose chains of instructions overlap.
+#pragma once
+
+#include <type_traits>
+
+#include "conv/cpu_tasks.h"
+#include "matmul.h"
+#include "norm/math.h"
+
+namespace mmvto::conv {
+namespace {
+
+// One register's channels of evenly spaced pixels. A vector holds `count` of them, one in each of its registers.
+template <class T>
+struct Pixels {
+  T* data;
+  int64_t stride;
+  int lanes = kRegisterLanes;
+
+  MMVTO_INLINE Floats load(int64_t pixel, int count) const {
+    return by_register([&](int i) MMVTO_BODY { return i < count ? load_lanes(data + (pixel + i) * stride, lanes) : Register{}; });
+  }
+  // Returns the values as they were rounded, and 0 beyond `count`.
+  MMVTO_INLINE Floats store(int64_t pixel, int count, const Floats& values) const {
+    return by_register([&](int i) MMVTO_BODY {
+      return i < count ? store_lanes(data + (pixel + i) * stride, values.part[i], lanes) : Register{};
+    });
+  }
+};
+
+template <class Body>
+MMVTO_INLINE void for_pixels(int64_t pixels, Body body) {
+  int64_t pixel = 0;
+  for (; pixel + kRegisters <= pixels; pixel += kRegisters) body(pixel, kRegisters);
+  for (; pixel < pixels; ++pixel) body(pixel, 1);
+}
+
+// Where such pixels lie in a map. `spacing` is in pixels.
+struct Place {
+  int64_t sample, row, column, pixels, channel;
+  int lanes, spacing = 1;
+};
+
+template <class T>
+MMVTO_INLINE Pixels<T> pixels_of(const Map& map, const Place& at, T) {
+  T* data = static_cast<T*>(map.data) + map.offset(at.sample, at.row, at.column) + at.channel;
+  return {data, map.channels * at.spacing, at.lanes};
+}
+
+MMVTO_INLINE int lanes_from(int64_t channel, int64_t end) { return int(lesser(end - channel, kRegisterLanes)); }
+MMVTO_INLINE Floats repeated(Register value) { return by_register([&](int) MMVTO_BODY { return value; }); }
+
+MMVTO_INLINE Register sum_of_pixels(const Floats& values) {
+  Register total{};
+  for (const Register& one : values.part) total += one;
+  return total;
+}
+
+// Beyond the map's channels the coefficients are 0, and so is the activation.
+struct Activator {
+  Floats center, gain, offset;
+
+  MMVTO_INLINE Activator(const Map& map, const Place& at) {
+    const auto row = [&](int index) MMVTO_BODY {
+      return repeated(load_lanes(map.coefficients + (index * map.samples + at.sample) * map.channels + at.channel, at.lanes));
+    };
+    center = row(norm::kCenter), gain = row(norm::kGain), offset = row(norm::kOffset);
+  }
+  template <class Precision>
+  MMVTO_INLINE norm::Activation<Floats> of(const Floats& centered, Precision) const {
+    const Floats z = norm::pre_activation(centered, gain, offset);
+    return norm::activate<true>(z, [](Floats v) MMVTO_BODY { return sigmoid<Precision>(v); });
+  }
+};
+
+// Copies pixels as operands of `Precision`, activated if the map has coefficients. Those outside the map are 0.
+template <class Precision, class Element>
+void read_row(const Pixels<Element> to, const Map& map, Place at) {
+  const bool is_inside = 0 <= at.row && at.row < map.height;
+  const int64_t before = at.column < 0, end = is_inside ? lesser(at.pixels, map.width - at.column) : before;
+  if (before) to.store(0, 1, 0);
+  for (int64_t pixel = end; pixel < at.pixels; ++pixel) to.store(pixel, 1, 0);
+  if (!is_inside) return;
+  at.column += before;
+  with_type(map.dtype, [&](auto type) {
+    const auto from = pixels_of(map, at, type);
+    if (!map.coefficients) {
+      return for_pixels(end - before, [&](int64_t pixel, int count) MMVTO_BODY {
+        to.store(before + pixel, count, from.load(pixel, count));
+      });
+    }
+    const Activator activator(map, at);
+    for_pixels(end - before, [&](int64_t pixel, int count) MMVTO_BODY {
+      to.store(before + pixel, count, activator.of(from.load(pixel, count) - activator.center, Precision{}).value);
+    });
+  });
+}
+
+// out = sums + bias + residual. The moments come from a second look at the rounded row, whose own mean is subtracted
+// first, so a mean far from 0 cancels nothing.
+inline void finish_forward(const Convolution& p, const Pixels<float> sums, const Place at, double* statistics) {
+  if (p.residual.data) {
+    with_type(p.residual.dtype, [&](auto type) {
+      const auto residual = pixels_of(p.residual, at, type);
+      for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
+        sums.store(pixel, count, sums.load(pixel, count) + residual.load(pixel, count));
+      });
+    });
+  }
+  const Floats bias = p.bias ? repeated(load_lanes(p.bias + at.channel, at.lanes)) : 0;
+  Floats total = 0;
+  with_type(p.out.dtype, [&](auto type) {
+    const auto out = pixels_of(p.out, at, type);
+    for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
+      total = total + sums.store(pixel, count, out.store(pixel, count, sums.load(pixel, count) + bias));
+    });
+  });
+  if (!statistics) return;
+  const Register mean = sum_of_pixels(total) / float(at.pixels);
+  Floats deviations = 0, squares = 0;
+  for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
+    const Floats values = sums.load(pixel, count);
+    const Floats deviation = by_register([&](int i) MMVTO_BODY { return i < count ? values.part[i] - mean : Register{}; });
+    deviations = deviations + deviation, squares = squares + deviation * deviation;
+  });
+  const Register first = sum_of_pixels(deviations), second = sum_of_pixels(squares);
+  for (int lane = 0; lane < at.lanes; ++lane) {
+    const double pivot = mean[lane], pivots = pivot * double(at.pixels);
+    statistics[at.channel + lane] += pivots + first[lane];
+    statistics[p.out.channels + at.channel + lane] += (pivots + 2.0 * first[lane]) * pivot + second[lane];
+  }
+}
+
+// out = dz, which has x's dtype, and the norm's two sums.
+template <class Precision>
+void finish_backward(const Convolution& p, const Pixels<float> sums, const Place at, double* statistics) {
+  const Activator activator(p.x, at);
+  Floats dz_sum = 0, dz_centered_sum = 0;
+  with_type(p.x.dtype, [&](auto type) {
+    const auto x = pixels_of(p.x, at, type), out = pixels_of(p.out, at, type);
+    for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
+      const Floats centered = x.load(pixel, count) - activator.center;
+      const Floats dz = sums.load(pixel, count) * activator.of(centered, Precision{}).derivative;
+      out.store(pixel, count, dz);
+      dz_sum = dz_sum + dz, dz_centered_sum = dz_centered_sum + dz * centered;
+    });
+  });
+  const Register first = sum_of_pixels(dz_sum), second = sum_of_pixels(dz_centered_sum);
+  for (int lane = 0; lane < at.lanes; ++lane) {
+    statistics[at.channel + lane] += first[lane], statistics[p.out.channels + at.channel + lane] += second[lane];
+  }
+}
+
+// Cache lines that the next rows will need. A few are fetched before each patch, so that memory works while it runs.
+class Lookahead {
+ public:
+  // Of `channels` from `at.channel` on.
+  void add(const Map& map, const Place& at, int64_t channels) {
+    if (!map.data || at.row < 0 || at.row >= map.height) return;
+    const int64_t size = map.dtype == DType::float32 ? 4 : 2, column = at.column < 0 ? 0 : at.column;
+    int64_t pixels = lesser(at.pixels, map.width - column), bytes = channels * size;
+    if (channels == map.channels && at.spacing == 1) bytes *= pixels, pixels = 1;
+    const char* pixel = static_cast<char*>(map.data) + (map.offset(at.sample, at.row, column) + at.channel) * size;
+    for (; pixels > 0; --pixels, pixel += map.channels * at.spacing * size) {
+      for (int64_t byte = 0; byte < bytes && count_ < kMost; byte += 64) lines_[count_++] = pixel + byte;
+    }
+  }
+  // The lines that were added are to be fetched over this many rows of matmuls.
+  void spread_over(int64_t rows) { per_row_ = float(count_) / float(rows), due_ = 1; }
+  void clear() { count_ = fetched_ = 0; }
+
+  MMVTO_INLINE void operator()(int rows) {
+    due_ += per_row_ * float(rows);
+    for (const int64_t due = lesser(int64_t(due_), count_); fetched_ < due; ++fetched_) __builtin_prefetch(lines_[fetched_], 0, 2);
+  }
+
+ private:
+  static constexpr int64_t kMost = 8192;
+  const char* lines_[kMost];
+  int64_t count_ = 0, fetched_ = 0;
+  float per_row_ = 0, due_ = 0;
+};
+
+}  // namespace
+}  // namespace mmvto::conv
