@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mmvto_fast.model.precision import autocast
+from mmvto_fast.ops.conv.passes import accumulating_in_place
 from mmvto_fast.training.parallel import whole
 
 # A micro-batch's share of this rank's samples, and a function that runs its forward pass and returns its mean loss.
@@ -37,7 +38,8 @@ def accumulate_gradients(
         with _gradient_exchange(model, is_last=number == len(losses)):
             with autocast(precision, device):
                 loss = forward() * share
-            loss.backward()
+            with accumulating_in_place():
+                loss.backward()
         total += loss.detach()
     return total, whole(nn.utils.clip_grad_norm_(model.parameters(), clip))
 
