@@ -5,6 +5,7 @@
 // baseline becomes SSE2 on x86-64 and NEON on Arm.
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
 #include "arithmetic.h"
@@ -77,12 +78,8 @@ MMVTO_INLINE Register decode(Register v, float) { return v; }
 MMVTO_INLINE Register encode(Register v, float) { return v; }
 MMVTO_INLINE Register decode(Halves v, BFloat16) { return Register(as_high_halves(v)); }
 MMVTO_INLINE Halves encode(Register v, BFloat16) {
-#ifdef __AVX512BF16__
-  return Halves(_mm512_cvtneps_pbh(v));  // flushes subnormals, as the dot product does
-#else
   const Words bits = Words(v), is_nan = Words(v != v);
   return high_halves((bits + 0x7fff + (bits >> 16 & 1)) | is_nan);
-#endif
 }
 
 // Alternates the lanes of a and b, from lane `First` on.
@@ -156,7 +153,11 @@ MMVTO_INLINE Register load_lanes(const T* from, int count) {
 // Writes the first `count` lanes of one register, and returns the values as they were rounded.
 template <class T>
 MMVTO_INLINE Register store_lanes(T* to, Register values, int count) {
-  const auto raw = encode(values, T{});
+  auto raw = encode(values, T{});
+#ifdef __AVX512BF16__
+  // One instruction in place of six. It flushes subnormals to 0, as the bf16 dot product does.
+  if constexpr (std::is_same_v<T, BFloat16>) raw = Halves(_mm512_cvtneps_pbh(values));
+#endif
 #ifdef __AVX512BW__
   const __mmask16 mask = (1u << count) - 1;
   if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask, raw);
