@@ -1,1 +1,1 @@
-"""Benchmarks on pytest-benchmark, and the static kernel report."""
+"""The benchmark suites, the tools for their rows, and the static kernel report."""

@@ -1,4 +1,4 @@
-"""The `measure` fixture, which turns timings into result rows and writes them as they are measured."""
+"""A test checks one contender. After the last test of a case, all of its contenders are timed in interleaved rounds."""
 
 import os
 
@@ -6,22 +6,21 @@ import os
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import contextlib
+import gc
 from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.report import Report
-from mmvto_fast.bench.recording import timed_row
-from mmvto_fast.bench.rows import append_row, open_for_rows
+from benchmarks.report import reporting
+from benchmarks.suite import DEVICE, work_of
+from mmvto_fast.bench.case import UnavailableError
+from mmvto_fast.bench.rows import appending_rows, work_done
 from mmvto_fast.bench.tables import terminal_table
-from mmvto_fast.bench.trials import UnavailableError
-from mmvto_fast.environment import default_device
-from mmvto_fast.model.precision import resolve_precision
+from mmvto_fast.bench.timing import timed_rows
+from mmvto_fast.ops.torch_internals import configure_dynamo
 
-_ROWS = pytest.StashKey[list]()
-_REPORT = pytest.StashKey[Report]()
+_rows, _outputs, _waiting = [], [], []
 
 
 def pytest_addoption(parser):
@@ -29,20 +28,20 @@ def pytest_addoption(parser):
     parser.addoption("--rows", type=Path, help="append one JSON line for each result to this file")
     parser.addoption("--report", type=Path, help="write the rows, tables and plots to a new folder in this one")
     parser.addoption("--commit", help="name this commit in every row")
+    parser.addoption("--rounds", type=int, choices=range(2, 101), metavar="N", help="time each case in N rounds")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
-    config.option.benchmark_quiet = True
     torch.backends.cudnn.benchmark = True
-    config.stash[_ROWS] = []
-    if parent := config.getoption("--report"):
-        config.stash[_REPORT] = Report(parent)
-    if path := config.getoption("--rows"):
-        try:
-            open_for_rows(path)
-        except (ValueError, OSError) as error:
-            raise pytest.UsageError(str(error)) from error
+    configure_dynamo(recompile_limit=256)  # or a compiled peer would quietly run eagerly
+    config.add_cleanup((stack := contextlib.ExitStack()).close)
+    try:
+        _outputs.append(stack.enter_context(appending_rows(config.getoption("--rows"))))
+        if parent := config.getoption("--report"):
+            _outputs.append(stack.enter_context(reporting(parent)))
+    except (ValueError, OSError) as error:
+        raise pytest.UsageError(str(error)) from error
 
 
 def pytest_collection_modifyitems(config, items):
@@ -50,70 +49,51 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    if rows := config.stash[_ROWS]:
-        terminalreporter.write_line(f"\n{terminal_table(rows)}\n")
-        if report := config.stash.get(_REPORT, None):
-            terminalreporter.write_line(f"rows, tables and plots: {report.finish(rows)}")
+def pytest_terminal_summary(terminalreporter):
+    if _rows:
+        terminalreporter.write_line(f"\n{terminal_table(_rows)}\n")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def device():
-    return default_device()
+    return DEVICE
 
 
 @pytest.fixture
-def use_bf16_scores(device):
-    """Call it to send SDPA to its math backend with bf16 scores. That is less exact and holds every score, but on a CPU
-    with bf16 instructions it can be faster than the flash kernel."""
+def measure(request, device):
+    """`measure(trials, rounds)` times them together, and records their rows."""
+    commit = request.config.getoption("--commit")
 
-    def use():
-        if device.type != "cpu" or resolve_precision("auto", device) != "bf16":
-            pytest.skip("only a CPU with bf16 instructions gains from it")
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
-        stack.callback(torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp, False)
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-
-    with contextlib.ExitStack() as stack:
-        yield use
-
-
-@pytest.fixture
-def measure(benchmark, device, request):
-    """`measure(call, op=, case=, passes=, contender=, ...)` times `call` and records one row.
-
-    Rows with the same `op`, `case` and `passes` are compared with each other. Our own contenders' names start with
-    "ours". `timed_row` has the other keywords. Check a result before timing it.
-    """
-    config = request.config
-
-    def repeat(one_round, rounds):
-        benchmark.pedantic(one_round, rounds=rounds)
-
-    def run(call, *, op, case, passes, contender, **facts):
-        benchmark.group = f"{op}, {case}, {passes}"
-        row = timed_row(call, device, repeat=repeat, op=op, case=case, passes=passes, contender=contender, **facts)
-        if commit := config.getoption("--commit"):
-            row["commit"] = commit
-        benchmark.extra_info.update(row)
-        config.stash[_ROWS].append(row)
-        if path := config.getoption("--rows"):
-            append_row(path, row)
-        if report := config.stash.get(_REPORT, None):
-            report.add(row)
+    def run(trials, rounds=None):
+        for row in timed_rows(trials, device, request.config.getoption("--rounds") or rounds):
+            _rows.append(row | {"commit": commit} if commit else row)
+            for write in _outputs:
+                write(_rows[-1])
 
     return run
 
 
 @pytest.fixture
-def measure_case(measure, device):
-    """Checks and times one contender on a case from `mmvto_fast.bench`, as `mmvto-fast bench` does."""
+def enter(request, measure, device, case, passes):
+    """Checks a contender, unless it has done the same work for another case, and keeps its trials for the rounds."""
 
     def run(case, contender, passes):
+        same = [trial for trial in _waiting if work_done(trial.facts) == work_of(case, contender, passes)]
+        same = [trial._replace(facts=trial.facts | {"case": str(case)} | case.work(passes)) for trial in same]
         try:
-            call, facts = case.trial(contender, passes, device)
+            _waiting.extend(same or case.trials(contender, passes, device))
         except UnavailableError as reason:
             pytest.skip(str(reason))
-        measure(call, **facts)
 
-    return run
+    yield run
+    items = request.session.items
+    after = [
+        item.callspec.params for item in items[items.index(request.node) + 1 :][:1] if "enter" in item.fixturenames
+    ]
+    if not (after and work_of(after[0]["case"], "eager", after[0]["passes"]) == work_of(case, "eager", passes)):
+        try:
+            measure(_waiting, getattr(case, "rounds", None))
+        finally:
+            _waiting.clear()
+            torch.compiler.reset()
+            gc.collect()

@@ -35,10 +35,11 @@ def build(class_name: str, config: dict[str, Any]) -> nn.Module:
 
 def inputs_for(model: Any, batch: int, size: int) -> list[Tensor]:
     """A `size`×`size` map, then the time steps and the text if the model takes them."""
-    like = {"device": model.device, "dtype": model.dtype}
-    inputs = [torch.randn(batch, model.config.in_channels, size, size, **like)]
+    inputs = [torch.randn(batch, model.config.in_channels, size, size, device=model.device).to(model.dtype)]
     if hasattr(model, "time_embedding"):
         inputs.append(torch.randint(1000, (batch,), device=model.device))
     if "cross_attention_dim" in model.config:
-        inputs.append(torch.randn(batch, _TEXT_TOKENS, model.config.cross_attention_dim, **like))
+        inputs.append(
+            torch.randn(batch, _TEXT_TOKENS, model.config.cross_attention_dim, device=model.device).to(model.dtype)
+        )
     return inputs

@@ -43,13 +43,15 @@ _SANITIZED = (
 # Most valuable first.
 PARTS = (
     Part("build", 45, "setup.py --quiet build_ext --inplace"),
-    Part("norm-tests", 60, f"{_TEST} tests/ops -k 'norm or token'"),
-    Part("attention-tests", 90, f"{_TEST} tests/ops -k 'not norm and not token'"),
+    Part("norm-tests", 60, f"{_TEST} tests/ops -k '(norm or token) and not conv'"),
+    Part("conv-tests", 60, f"{_TEST} tests/ops -k 'conv'"),
+    Part("attention-tests", 90, f"{_TEST} tests/ops -k 'not norm and not token and not conv'"),
     Part("model-tests", 40, f"{_TEST} tests/model tests/data -k 'not compile'"),
     Part("tryon-tests", 25, f"{_TEST} tests/tryon"),
     Part("compare", 65, "-m mmvto_fast compare --json"),
     Part("doctor", 20, "-m mmvto_fast doctor --json"),
     Part("norm-benchmarks", 55, f"{_BENCH} benchmarks/test_norm.py"),
+    Part("conv-benchmarks", 65, f"{_BENCH} benchmarks/test_conv.py"),
     Part("attention-benchmarks", 65, f"{_BENCH} benchmarks/test_attention.py"),
     Part("step-benchmarks", 45, f"{_BENCH} benchmarks/test_step.py -k 'not compile'"),
     Part("sampling-benchmarks", 35, f"{_BENCH} benchmarks/test_sampling.py -k 'not compile'"),
@@ -67,7 +69,7 @@ EXTRA_PARTS = (
     Part("block-benchmarks", 2, f"{_BENCH} benchmarks/test_blocks.py benchmarks/test_overhead.py"),
     Part("finetune-benchmarks", 1, f"{_BENCH} benchmarks/test_finetune.py"),
     Part("diffusers-benchmarks", 2, f"{_BENCH} benchmarks/test_diffusers.py"),
-    Part("compiled-step-benchmarks", 4, f"{_BENCH} benchmarks/test_step.py -k compile"),
+    Part("compiled-step-benchmarks", 4, f"{_BENCH} benchmarks/test_step.py -k 'compile or cheap'"),
 )
 
 

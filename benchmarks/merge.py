@@ -8,7 +8,8 @@ import typer
 
 from benchmarks.command import run
 from benchmarks.report import file_stem
-from mmvto_fast.bench.rows import Row, is_timed, newest, read_rows, read_timed_rows
+from mmvto_fast.bench.rows import Row, holds_rows, is_timed, newest, read_rows, read_timed_rows
+from mmvto_fast.publishing import claimed_file
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -30,12 +31,11 @@ def main(
         rows = read_timed_rows(path)
         # A run on a GPU has rows from its host too, such as the loader's. They must not choose the file.
         target = into or file_for([row for row in rows if "cuda" in row] or rows, RESULTS)
-        held = read_rows(target) if target.exists() else []
-        before, merged = newest(held), newest([*held, *rows])
-        lines = [json.dumps(row) + "\n" for row in (*merged, *(row for row in held if not is_timed(row)))]
-        draft = target.with_suffix(".draft")
-        draft.write_text("".join(lines))
-        draft.replace(target)
+        with claimed_file(target, holds_rows) as output:
+            held = read_rows(target) if target.exists() else []
+            before, merged = newest(held), newest([*held, *rows])
+            text = "".join(json.dumps(row) + "\n" for row in (*merged, *(row for row in held if not is_timed(row))))
+            output.publish(lambda draft, text=text: draft.write_text(text))
         replaced = sum(old != new for old, new in zip(before, merged, strict=False))
         print(f"{target}: {len(merged) - len(before)} added and {replaced} replaced, of the {len(rows)} in {path}")
 

@@ -14,6 +14,7 @@ from benchmarks import regions
 from benchmarks.command import run
 from benchmarks.merge import RESULTS
 from mmvto_fast.bench.rows import Row, read_rows
+from mmvto_fast.publishing import claimed_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -44,7 +45,8 @@ class Plot(NamedTuple):
 
         if self.kind not in PLOTS or not (figure := PLOTS[self.kind](self.rows)):
             raise ValueError(f"{self.path}: `show` must be one of {', '.join(PLOTS)}, and its rows must have that")
-        figure.savefig(self.path, metadata={_DIGEST: self.digest})
+        with claimed_file(self.path, lambda path: _DIGEST.encode() in path.read_bytes()) as output:
+            output.publish(lambda draft: figure.savefig(draft, metadata={_DIGEST: self.digest}))
 
 
 def committed_rows(results: Path = RESULTS) -> list[Row]:
@@ -56,10 +58,14 @@ def filled(page: Path, rows: list[Row]) -> tuple[str, list[Plot]]:
     text, plots = page.read_text(encoding="utf-8"), []
 
     def contents(kind: str, settings: dict[str, str], old: str) -> str:
-        if kind == "table":
-            return f"\n\n{regions.table(rows, **settings)}\n\n"
-        if kind == "figure":
-            return regions.figure(rows, **settings)
+        if kind != "plot":
+            missing = settings.pop("missing", None)
+            try:
+                new = (regions.table if kind == "table" else regions.figure)(rows, **settings)
+            except regions.NoRowsError:
+                if (new := missing) is None:
+                    raise
+            return f"\n\n{new}\n\n" if kind == "table" else new
         if not (link := re.search(r"!\[.*?\]\((.+?\.png)\)", old)):
             raise ValueError("a plot's region must hold an image link to a PNG file")
         plots.append(Plot(page.parent / link[1], settings.pop("show", "speed"), regions.select(rows, settings)))
@@ -94,9 +100,10 @@ def stale_files(page: Path, rows: list[Row]) -> list[Path]:
 
 def refresh(page: Path, rows: list[Row]) -> list[Path]:
     """Rewrite what is stale, and name it."""
-    stale, (text, plots) = stale_files(page, rows), filled(page, rows)
-    if page in stale:
-        page.write_text(text, encoding="utf-8")
+    with claimed_file(page, Path.is_file) as output:
+        stale, (text, plots) = stale_files(page, rows), filled(page, rows)
+        if page in stale:
+            output.publish(lambda draft: draft.write_text(text, encoding="utf-8"))
     for plot in filter(Plot.is_stale, plots):
         plot.draw()
     return stale

@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-import typer
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from benchmarks.command import run
 from mmvto_fast import UDiT, UDiTConfig, diffusion_loss
+from mmvto_fast.bench.rows import stamped
 from mmvto_fast.cli import options
-from mmvto_fast.environment import default_device, environment
+from mmvto_fast.environment import default_device
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.model.synthetic import random_batch, randomize
 from mmvto_fast.training.optimizer import make_optimizer
@@ -31,17 +32,17 @@ from mmvto_fast.training.step import accumulate_gradients, update_if_finite
 _MMAP_THRESHOLD_OPTION = -3  # M_MMAP_THRESHOLD in glibc's malloc.h
 
 
-class ProductsInFloat32(TorchDispatchMode):
+class MatmulsInFloat32(TorchDispatchMode):
     """For a CPU with no bf16 instructions, where this step would take many hours.
 
-    Each conv, product and attention call widens its bf16 operands and rounds its results back. Every tensor that
+    Each conv, matmul and attention call widens its bf16 operands and rounds its results back. Every tensor that
     outlives a call is as it would be anyway, and the wide copies only add to the measured peak.
     """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
-        is_product = name in ("mm", "addmm", "bmm") or name.startswith(("convolution", "attention"))
-        if not is_product or args[0].dtype != torch.bfloat16:
+        is_matmul = name in ("mm", "addmm", "bmm") or name.startswith(("convolution", "attention"))
+        if not is_matmul or args[0].dtype != torch.bfloat16:
             return op(*args, **kwargs)
         if name.startswith("convolution") and len(args[0]) > 1:
             return self._sample_by_sample(op, args)
@@ -72,7 +73,9 @@ def main(
     optimizer: Annotated[str, options.OPTIMIZER] = "adam",
 ) -> None:
     device, config, size = default_device(), UDiTConfig.preset(preset), options.parse_resolution(resolution)
-    plan = plan_step(Setup(config, size, batch_size=2, recompute=recompute, optimizer=optimizer, ema="off"))
+    plan = plan_step(
+        Setup(config, size, 2, recompute=recompute, optimizer=optimizer, ema="off", device_type=device.type)
+    )
     # Left alone, glibc keeps freed blocks of up to 32 MB, which would count as resident.
     ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD_OPTION, 2**18)
     before = _process_bytes("VmRSS")
@@ -84,7 +87,7 @@ def main(
 
     def step(size: tuple[int, int]) -> float:
         losses = [(0.5, partial(diffusion_loss, model, *random_batch([3], size, device))) for _ in range(2)]
-        with ProductsInFloat32() if widened else torch.enable_grad():
+        with MatmulsInFloat32() if widened else torch.enable_grad():
             loss, norm = accumulate_gradients(model, losses, "bf16")
         assert update_if_finite(adam, norm.item())
         return loss.item()
@@ -92,20 +95,10 @@ def main(
     step((4 * config.stride, 2 * config.stride))
     start, loss = time.monotonic(), step(size)
     peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _process_bytes("VmHWM") - before
-    row = {
-        "op": "peak memory",
-        "preset": preset,
-        "resolution": resolution,
-        "recompute": recompute,
-        "optimizer": optimizer,
-    }
-    row |= {"measured_gib": round(peak / GIB, 2), "planned_gib": round(plan.peak / GIB, 2), "loss": round(loss, 4)}
-    print(
-        json.dumps(
-            row | {"elapsed": round(time.monotonic() - start), "products_in_fp32": widened} | environment(device)
-        )
-    )
+    row = {"op": "peak memory", "preset": preset, "resolution": resolution, "recompute": recompute}
+    row |= {"optimizer": optimizer, "measured_gib": peak / GIB, "planned_gib": plan.peak / GIB, "loss": loss}
+    print(json.dumps(stamped(row | {"elapsed": round(time.monotonic() - start), "matmuls_in_fp32": widened}, device)))
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run(main)

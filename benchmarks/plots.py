@@ -18,19 +18,21 @@ def _colour(contender: str) -> str:
 
 
 def speed_plot(rows: Iterable[Row]) -> Figure | None:
-    """A line for each case, with each contender's speed against that line's best peer."""
+    """A line for each case, with each contender's speed against that line's best peer, and its spread as a bar."""
     lines = {contest: entrants for contest, entrants in contests(rows).items() if best_peer(entrants)}
     if not lines:
         return None
-    points: dict[str, list[tuple[float, int]]] = {}
+    points: dict[str, list[tuple[float, int, float]]] = {}
     for height, entrants in enumerate(lines.values()):
         for name, row in entrants.items():
-            points.setdefault(name, []).append((best_peer(entrants)["seconds"] / row["seconds"], height))
+            speed = best_peer(entrants)["seconds"] / row["seconds"]
+            points.setdefault(name, []).append((speed, height, speed * min(row.get("spread", 0), 1) / 2))
     figure = Figure(figsize=(12, 1.4 + 0.25 * max(len(lines), len(points))), dpi=_DPI, layout="constrained")
     axes = figure.subplots()
     for (name, spots), marker in zip(points.items(), itertools.cycle("os^DvP*X<>ph")):
         fill = "full" if is_ours(name) else "none"
-        axes.plot(*zip(*spots, strict=True), marker, color=_colour(name), fillstyle=fill, label=name)
+        speeds, heights, spreads = zip(*spots, strict=True)
+        axes.errorbar(speeds, heights, xerr=spreads, fmt=marker, color=_colour(name), fillstyle=fill, label=name)
     axes.axvline(1, color="black", linewidth=0.6)
     axes.set(xscale="log", xlabel="speed against the best peer", ylim=(len(lines) - 0.5, -0.5))
     axes.xaxis.set(major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)), minor_formatter=NullFormatter())

@@ -1,10 +1,15 @@
 """What goes between a pair of markers in the manual. docs/benchmarking.md describes the markers."""
 
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 from typing import Any
 
 from mmvto_fast.bench import tables
-from mmvto_fast.bench.rows import Row, best_peer, contests, our_default
+from mmvto_fast.bench.rows import Row, best_peer, contests, is_timed, our_default
+
+
+class NoRowsError(ValueError):
+    """A filter matches nothing."""
 
 
 def select(rows: list[Row], filters: dict[str, str]) -> list[Row]:
@@ -23,12 +28,17 @@ def select(rows: list[Row], filters: dict[str, str]) -> list[Row]:
     for candidates in (rows, chosen):
         for field, pattern in ((field, pattern) for field, patterns in wanted for pattern in patterns):
             if not any(matches(row, field, pattern) for row in candidates):
-                raise ValueError(f"no committed row has {field}={pattern!r} and passes the other filters")
+                raise NoRowsError(f"no committed row has {field}={pattern!r} and passes the other filters")
     return chosen
 
 
+def _at_their_best(rows: list[Row]) -> list[Row]:
+    """Before any filter, so that a peer's best time counts even if it is from a row that is not shown."""
+    return [*(row for each in contests(rows).values() for row in each.values()), *filterfalse(is_timed, rows)]
+
+
 def table(rows: list[Row], *, columns: str = "", transpose: str = "no", **filters: str) -> str:
-    rows = select(rows, filters)
+    rows = select(_at_their_best(rows), filters)
     if columns:
         headings = {field: heading or field for field, _, heading in (c.partition(":") for c in columns.split("|"))}
         if unknown := [field for field in headings if not any(field in row for row in rows)]:
@@ -42,7 +52,7 @@ def table(rows: list[Row], *, columns: str = "", transpose: str = "no", **filter
 
 def figure(rows: list[Row], *, show: str = "speed", of: str = "", against: str = "*", **filters: str) -> str:
     """One number: a field of one contender's row, or its `speed` or a `FIELD/peer` against the fastest peer named."""
-    rows = select(rows, filters)
+    rows = select(_at_their_best(rows), filters)
     found = contests(rows)
     if not found and len(rows) == 1:
         return _value(rows[0], show)
@@ -57,7 +67,7 @@ def figure(rows: list[Row], *, show: str = "speed", of: str = "", against: str =
     if not (peer := best_peer({each["contender"]: each for each in named})):
         raise ValueError(f"`against` names no peer among {list(entrants)}")
     if show == "speed":
-        return tables.formatted("speed_up", peer["seconds"] / row["seconds"])
+        return tables.speed(row, peer)
     field = show.removesuffix("/peer")
     return tables.formatted("share", _required(row, field) / _required(peer, field))
 

@@ -5,18 +5,13 @@ A GPU runs the model's 16 heads, and a CPU one head for each thread.
 
 import itertools
 
-import pytest
 import torch
 
-from benchmarks.modes import by_mode
-from mmvto_fast.bench.attention import HOLD_EVERY_SCORE
-from mmvto_fast.bench.attention_cases import ConcatCase, GarmentCase
-from mmvto_fast.bench.trials import BACKWARD, BOTH, COMPILED, PASSES
-from mmvto_fast.environment import default_device
-from mmvto_fast.model.precision import resolve_precision
+from benchmarks.suite import ON_GPU, PRECISION, suite
+from mmvto_fast.bench.case import COMPILED
+from mmvto_fast.bench.cases.attention import HOLD_EVERY_SCORE, ConcatCase, GarmentCase
+from mmvto_fast.bench.check import BACKWARD, BOTH, PASSES
 
-DEVICE = default_device()
-ON_GPU = DEVICE.type == "cuda"
 HEADS = 16 if ON_GPU else torch.get_num_threads()
 MIXED = ("110", "001", "111", "101")
 LARGE, SMALL = 64 * 32, 32 * 16  # tokens at 1024×512 and at 512×256
@@ -34,10 +29,10 @@ TWO_GARMENTS = MAIN[1]
 MIXED_BATCH = cases(4, LARGE if ON_GPU else SMALL, 128)[-1]
 HEAD_SIZE_64 = cases(1, LARGE if ON_GPU else SMALL, 64)
 EVERY_CASE = [case for sizes in itertools.product((1, 2, 4, 8), (LARGE, SMALL), (128, 64)) for case in cases(*sizes)]
-CASES = dict.fromkeys([*MAIN, MIXED_BATCH, *HEAD_SIZE_64, *EVERY_CASE])  # most valuable first, for a time limit
+CASES = [*MAIN, MIXED_BATCH, *HEAD_SIZE_64, *EVERY_CASE]  # most valuable first, for a time limit
 
 
-def is_quick_on_a_gpu(case, passes, contender):
+def is_quick_on_a_gpu(case, contender, passes):
     if contender in COMPILED:
         return contender == "flex" and passes == BOTH and case in (TWO_GARMENTS, MIXED_BATCH)
     if contender in HOLD_EVERY_SCORE:
@@ -45,19 +40,12 @@ def is_quick_on_a_gpu(case, passes, contender):
     return case in MAIN or (case == MIXED_BATCH if passes == BOTH else case in HEAD_SIZE_64)
 
 
-def is_quick_on_a_cpu(case, passes, contender):
+def is_quick_on_a_cpu(case, contender, passes):
     """Everyone runs at the small size. Without bf16 instructions, SDPA in bf16 takes seconds at the large one."""
     if case in HEAD_SIZE_64:
         return contender not in COMPILED and passes != BACKWARD
-    finalists = ["ours", "sdpa flash in fp32", *["sdpa flash", "eager"] * (resolve_precision("auto", DEVICE) == "bf16")]
+    finalists = ["ours", "sdpa flash in fp32", *["sdpa flash", "eager"] * (PRECISION == "bf16")]
     return passes == BOTH and case in (*MAIN, MIXED_BATCH) and contender in finalists
 
 
-TRIALS = [(case, passes, name) for case in CASES for passes in PASSES for name in case.contenders(DEVICE)]
-
-
-@pytest.mark.parametrize(
-    ("case", "passes", "contender"), by_mode(TRIALS, is_quick_on_a_gpu if ON_GPU else is_quick_on_a_cpu)
-)
-def test_attention(measure_case, case, passes, contender):
-    measure_case(case, contender, passes)
+test_attention = suite(CASES, PASSES, is_quick_on_a_gpu if ON_GPU else is_quick_on_a_cpu)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from mmvto_fast.bench.case import Trial
 from mmvto_fast.data import open_dataset
 from tests.data.drawn_files import person_entry, row, write_manifest, write_manifest_files
 
-RESOLUTION = (1024, 512)
+RESOLUTION, FACTS = (1024, 512), {"op": "data", "contender": "ours"}
 GARMENTS = {
     "lay-flat with a mask": row()["garments"],
     "lay-flat without a mask": {"upper": {"image": "top.jpg"}},
@@ -32,7 +33,7 @@ def folder(tmp_path_factory):
 def test_load_a_sample(measure, folder, case):
     dataset = open_dataset(write_manifest(folder, row(garments=GARMENTS[case])), RESOLUTION)
     assert dataset[0].garments.shape == (1, *RESOLUTION, 3)
-    measure(lambda: dataset[0], op="data", case=case, passes="load a sample", contender="ours")
+    measure([Trial(lambda: dataset[0], {}, FACTS | {"case": case, "passes": "load a sample"})])
 
 
 @pytest.mark.parametrize("rows", [10_000, *(pytest.param(rows, marks=pytest.mark.full) for rows in (10**5, 10**6))])
@@ -42,4 +43,4 @@ def test_open_a_manifest(measure, folder, rows):
     def call():
         assert len(open_dataset(path, RESOLUTION)) == rows
 
-    measure(call, op="data", case=f"{rows:,} rows", passes="open a manifest", contender="ours", rounds=1)
+    measure([Trial(call, {}, FACTS | {"case": f"{rows:,} rows", "passes": "open a manifest"})], rounds=1)

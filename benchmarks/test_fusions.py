@@ -1,112 +1,93 @@
-"""The model's other memory-bound ops at the `paper` shapes, beside eager PyTorch and torch.compile.
+"""The model's other memory-bound ops at the `paper` shapes, beside eager PyTorch and torch.compile."""
 
-On a CPU, adaLN and the head norms run on their PyTorch twins, so they are not timed alone there.
-"""
+import math
 
-import pytest
 import torch
 import torch.nn.functional as F
 
-from mmvto_fast.bench.trials import BOTH, FORWARD, checked_error, compiled, oracle_results, random_tensors, timed_call
-from mmvto_fast.model.precision import resolve_precision
-from mmvto_fast.ops.attention import attention_backend, joined_attention
-from mmvto_fast.ops.head_norm import SplitHeads, split_heads_formula
-from mmvto_fast.ops.norm.api import NORM
+from benchmarks.suite import ON_GPU, PRECISION, suite
+from mmvto_fast.bench.case import OpCase
+from mmvto_fast.bench.cases import AdaLNCase, GeluCase, HeadNormCase
+from mmvto_fast.bench.check import BOTH, FORWARD
+from mmvto_fast.ops.attention import joined_attention
+from mmvto_fast.ops.norm.api import NORM, Norm, NormParameters, add_with_moments, norm_forward, norm_gradients
 from mmvto_fast.ops.norm.reference import film_group_norm_formula
-from mmvto_fast.ops.norm_steps import AddWithMoments, Norm
-from mmvto_fast.ops.steps import Call, run
-from mmvto_fast.ops.tokens.api import AdaLN, adaln_formula
-from mmvto_fast.ops.tokens.reference import token_backend
-
-ON_GPU = torch.cuda.is_available()
-PASSES = (FORWARD, BOTH)
-full_on_a_cpu = [] if ON_GPU else [pytest.mark.full]
-every_contender = pytest.mark.parametrize(
-    "contender", ["ours", "eager", pytest.param("torch.compile", marks=full_on_a_cpu)]
-)
-every_pass = pytest.mark.parametrize("passes", [pytest.param(FORWARD, marks=full_on_a_cpu), BOTH])
-every_batch = pytest.mark.parametrize("batch", [1, pytest.param(8, marks=pytest.mark.full)])
-on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
-@pytest.fixture
-def contest(measure, device, contender, passes):
-    """`least_passes` over the first input, going forward and in all, or None where bytes are not the limit."""
+class AddThenNorm(torch.autograd.Function):
+    """What lies between a ResBlock's second conv and the next block's first, on the library's convs."""
 
-    def check_and_measure(op, fused, formula, shapes, least_passes, backend):
-        inputs = random_tensors(shapes, torch.bfloat16, device)
-        inputs = [(x.to(memory_format=torch.channels_last) if x.dim() == 4 else x).requires_grad_() for x in inputs]
-        call = timed_call({"ours": fused, "eager": formula}.get(contender) or compiled(formula), inputs, passes)
-        facts = {"backend": backend} if contender == "ours" else {}
-        facts["error"] = checked_error(contender, call(), oracle_results(formula, inputs), torch.bfloat16)
-        case = "×".join(map(str, shapes[0])) + " bfloat16"
-        least_bytes = least_passes and inputs[0].nbytes * least_passes[PASSES.index(passes)]
-        measure(call, op=op, case=case, passes=passes, contender=contender, least_bytes=least_bytes, warm=True, **facts)
+    @staticmethod
+    def forward(ctx, x, branch, bias, norm):
+        total, moments = add_with_moments(x, branch, None, norm.backend)
+        y, coefficients = norm_forward(total, *NormParameters(pre_bias=bias), moments, *norm, True)
+        ctx.save_for_backward(total, bias, coefficients)
+        ctx.norm = norm
+        return y, total
 
-    return check_and_measure
-
-
-@every_contender
-@every_pass
-@pytest.mark.parametrize("shape", [(1, 128, 512, 256), (1, 768, 64, 32)], ids=str)
-def test_bias_residual_and_the_next_norm(contest, device, shape):
-    backend = NORM.select("auto", torch.empty(shape, dtype=torch.bfloat16, device=device))
-
-    def fused(x, branch, bias):
-        total, moments = AddWithMoments.apply(x, branch, None, backend)
-        return run(Call(Norm(32, 1e-5, backend, has_stream=True), (total, None, None, None, None, bias, moments)))
-
-    def formula(x, branch, bias):
-        total = x + branch
-        return film_group_norm_formula(total, 32, pre_bias=bias), total
-
-    contest("residual sum, bias and norm", fused, formula, [shape, shape, shape[1:2]], (5, 11), backend)
+    @staticmethod
+    def backward(ctx, grad_y, grad_total):
+        total, bias, coefficients = ctx.saved_tensors
+        operands = ctx.norm, total, NormParameters(pre_bias=bias), coefficients, grad_y
+        grad, grads, _ = norm_gradients(*operands, True, [False] * 4 + [True], grad_residual=grad_total)
+        return grad, grad, grads.pre_bias, None
 
 
-@on_gpu
-@every_contender
-@every_pass
-@every_batch
-def test_gated_residual_and_adaln(contest, batch):
-    def fused(*inputs):
-        return run(Call(AdaLN("triton", has_stream=True), (*inputs, None)))
+class ResidualCase(OpCase):
+    op, family = "residual sum, bias and norm", NORM
 
-    def formula(x, branch, gate, scale, shift):
-        stream = x + gate[:, None] * branch
-        return adaln_formula(stream, scale, shift), stream
+    def contenders(self, device):
+        return ["ours", "eager", "torch.compile"]
 
-    contest(
-        "gated residual and adaLN", fused, formula, [(batch, 2048, 2048)] * 2 + [(batch, 2048)] * 3, (4, 10), "triton"
-    )
+    def shapes(self):
+        return {"x": self.shape, "branch": self.shape, "bias": self.shape[1:2]}
 
+    def stored(self, name, values):
+        return values if name == "bias" else values.contiguous(memory_format=torch.channels_last)
 
-@on_gpu
-@every_contender
-@every_pass
-@every_batch
-def test_split_heads(contest, batch):
-    shapes = [(batch, 2048, 3, 16, 128), (batch, 6, 2, 16, 128), (16,)]
-    contest("q/k norm", lambda *x: SplitHeads.apply(*x, "triton"), split_heads_formula, shapes, (2, 14 / 3), "triton")
+    def formula(self, x, branch, bias):
+        return film_group_norm_formula(total := x + branch, 32, pre_bias=bias), total
+
+    def fused(self, backend, x, branch, bias):
+        return AddThenNorm.apply(x, branch, bias, Norm(32, 1e-5, NORM.select(backend, x)))
+
+    def work(self, passes):
+        return {"least_bytes": math.prod(self.shape) * self.dtype.itemsize * (5 if passes == FORWARD else 11)}
 
 
-@every_contender
-@every_pass
-@every_batch
-def test_self_attention_as_in_the_dit_block(contest, device, batch):
-    """From the fused projection and six conditioning tokens to the attention's result."""
-    heads = 16 if device.type == "cuda" else torch.get_num_threads()
-    widens = resolve_precision("auto", device) == "fp32"  # the faster way on such a CPU, casts included
-    log_gain = torch.zeros(heads, device=device)
-    q = torch.empty(batch, 2048, heads, 128, dtype=torch.bfloat16, device=device)
+class SelfAttentionCase(HeadNormCase):
+    """From the fused projection and six conditioning tokens to the attention's result, as in the DiT block."""
 
-    def fused(packed, extra):
-        return joined_attention(*SplitHeads.apply(packed, extra, log_gain, token_backend(q)))
+    op, ordinary = "q/k norm and self-attention", False
 
-    def formula(packed, extra):
-        operands = [x.transpose(1, 2) for x in split_heads_formula(packed, extra, log_gain)]
-        if widens:
-            operands = [x.float() for x in operands]
-        return F.scaled_dot_product_attention(*operands).transpose(1, 2).to(packed.dtype)
+    def stored(self, name, values):
+        return values / 8 if name == "log_gain" else values
 
-    shapes = [(batch, 2048, 3, heads, 128), (batch, 6, 2, heads, 128)]
-    contest("q/k norm and self-attention", fused, formula, shapes, None, attention_backend(q, form="joined"))
+    def leaves(self, inputs, passes):
+        return {name: inputs[name] for name in ("packed", "extra")}
+
+    def formula(self, *inputs):
+        q, k, v = (x.transpose(1, 2) for x in super().formula(*inputs))
+        if PRECISION == "fp32" and q.dtype.itemsize == 2:  # the faster way on such a CPU, casts included
+            q, k, v = q.float(), k.float(), v.float()
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).to(inputs[0].dtype)
+
+    def fused(self, backend, *inputs):
+        return joined_attention(*super().fused(backend, *inputs))
+
+    def work(self, passes):
+        return {}
+
+
+CASES = [ResidualCase((1, 128, 512, 256)), ResidualCase((1, 768, 64, 32))]
+for batch in (1, 8):
+    CASES += [AdaLNCase((batch, 2048, 2048)), GeluCase((batch, 2048, 8192)), HeadNormCase((batch, 2048, 3, 16, 128))]
+    CASES.append(SelfAttentionCase((batch, 2048, 3, 16 if ON_GPU else torch.get_num_threads(), 128)))
+
+
+def is_quick(case, contender, passes):
+    is_usual = passes == BOTH and contender in ("ours", "eager")
+    return case.shape[0] == 1 and (is_usual or (ON_GPU and not contender.startswith("ours, ")))
+
+
+test_fusion = suite(CASES, (FORWARD, BOTH), is_quick)

@@ -1,97 +1,90 @@
-"""A whole training step at 1024×512: time against memory, for each recompute level and each way to run the reference.
+"""A whole training step: time against memory, for each recompute level and each way to run the reference.
 
-The preset is `compare`'s: `small` on a CPU, and the largest whose reference fits on a GPU.
+It is checked by the gradients of all parameters, against the reference in fp32, or in fp64 if the step is in fp32.
 """
 
 import functools
-import gc
-import itertools
+from dataclasses import dataclass
 
-import pytest
 import torch
 
-from benchmarks.modes import by_mode
-from mmvto_fast.bench.check import ERROR_LIMITS
+from benchmarks.model_case import ModelCase, compiled_for, memory_of, precision_for, training_pass
+from benchmarks.suite import DEVICE, ON_GPU, PRECISION, suite
+from mmvto_fast import UDiT, UDiTConfig
+from mmvto_fast.bench.case import Trial
 from mmvto_fast.model.config import PRESETS
-from mmvto_fast.model.precision import resolve_precision
-from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
-from mmvto_fast.training import comparison
-
-RESOLUTION = (1024, 512)
-ON_GPU = torch.cuda.is_available()
-CONTENDERS = {
-    **{f"ours, {level}": ("auto", level) for level in sorted(RECOMPUTE_LEVELS, key=lambda level: level != "cheap")},
-    "eager": ("reference", "none"),
-    "eager, bf16 scores": ("reference", "none"),
-    "eager, checkpointed": ("reference", "block"),
-    "torch.compile": ("reference", "none"),
-    "torch.compile, checkpointed": ("reference", "block"),
-}
+from mmvto_fast.training.comparison import TrainingStep, fits, outfit_batches
+from mmvto_fast.training.plan import Setup
 
 
-@functools.cache
-def setting(device):
-    """The preset, a function that builds a contender, and the reference's faster memory format."""
-    precision = resolve_precision("auto", device)
-    preset = comparison.default_preset(device, RESOLUTION, 1, precision)
-    build = functools.partial(comparison.Contender, PRESETS[preset], device, precision)
-    reference = functools.partial(build, "reference", "none")
-    return preset, build, comparison.faster_memory_format(reference, batch_of(1, 3, device))
-
-
-def batch_of(samples, garments, device):
-    return comparison.outfit_batches(garments, RESOLUTION, samples, 1, 0, device)[0]
-
-
-@functools.cache
-@torch.no_grad()
-def oracle_loss(garments, device):
-    """In fp64: on maps this large, PyTorch's own fp32 norm is further from the truth than ours may be."""
-    contender = setting(device)[1]("reference", "none")
-    contender.model.double()
-    return contender.loss(batch_of(1, garments, device)).item()
-
-
-def is_quick(name, garments):
-    """A step takes seconds on a CPU, and compiling the model minutes."""
-    return garments > 1 if ON_GPU else garments == 2 and name in ("ours, cheap", "eager", "torch.compile")
-
-
-@pytest.mark.parametrize(("name", "garments"), by_mode(itertools.product(CONTENDERS, (3, 2, 1)), is_quick))
-@pytest.mark.parametrize("largest_batch", [False, *[pytest.param(True, marks=pytest.mark.full)] * ON_GPU])
-def test_training_step(measure, use_bf16_scores, device, name, garments, largest_batch):
-    preset, build, memory_format = setting(device)
-    want, batch = oracle_loss(garments, device), batch_of(1, garments, device)
-    if name.endswith("bf16 scores"):
-        use_bf16_scores()
-    gc.collect()
-    is_ours = name.startswith("ours")
-    contender = build(*CONTENDERS[name], "contiguous" if is_ours else memory_format)
-    if "compile" in name:
-        contender.model.compile(dynamic=False)
-    contender.step(batch)
-    dtype = torch.bfloat16 if contender.precision == "bf16" else torch.float32
-    assert contender.losses[0].item() == pytest.approx(want, rel=ERROR_LIMITS[dtype] if is_ours else 1e-2)
-
-    memory = contender.memory(batch)
-    if largest_batch:
-        torch.cuda.empty_cache()
-        batch = batch_of(
-            max(1, int(0.85 * torch.cuda.mem_get_info(device)[0] / memory["peak_bytes"])), garments, device
-        )
-        contender.step(batch)
-        memory = contender.memory(batch)
-    samples = len(batch[0])
-    size = "largest batch" if largest_batch else "batch 1"
-    measure(
-        functools.partial(contender.step, batch),
-        op="training step",
-        case=f"{preset} 1024×512 {contender.precision}, {size}, {garments} garments",
-        passes="one sample's share",
-        contender=name,
-        rounds=7,
-        warm=True,
-        samples=samples,
-        backends=contender.backends(batch),
-        **memory,
+@dataclass(frozen=True)
+class StepCase(ModelCase):
+    op, rounds = "training step", 5
+    names = (
+        *("ours, cheap", "ours, none", "ours, block", "ours, max"),
+        *("eager", "eager, bf16 scores", "eager, checkpointed", "torch.compile", "torch.compile, checkpointed"),
     )
+
+    preset: str
+    resolution: tuple[int, int]
+    garments: int
+    largest_batch: bool = False
+
+    def __str__(self):
+        size, batch = "×".join(map(str, self.resolution)), "largest batch" if self.largest_batch else "batch 1"
+        return f"{self.preset} {size} {PRECISION}, {batch}, {self.garments} garments"
+
+    def architecture(self):
+        return UDiT, UDiTConfig.preset(self.preset)
+
+    def run(self, model, contender, passes, memory_format):
+        def step_on(samples):
+            batches = outfit_batches(self.garments, self.resolution, samples, 1, 0, DEVICE)
+            return TrainingStep(model, batches, precision_for(contender))
+
+        step, samples, parameters = step_on(1), 1, list(model.parameters())
+        _, results, _, memory = training_pass(compiled_for(contender, model), step.loss, {})
+        del results["output 0"]  # a lone number's error is luck, and the gradients depend on all of the forward pass
+        for parameter, moments in zip(parameters, adam_moments(self.preset), strict=True):
+            first, second = (moment.as_strided(parameter.shape, parameter.stride()) for moment in moments)
+            step.optimizer.state[parameter] = {"step": first.new_zeros(()), "exp_avg": first, "exp_avg_sq": second}
+        if self.largest_batch:
+            torch.cuda.empty_cache()
+            samples, optimizer = (
+                max(1, int(0.8 * torch.cuda.mem_get_info()[0] / memory()["peak_bytes"])),
+                step.optimizer,
+            )
+            step = step_on(samples)
+            step.optimizer = optimizer
+
+        def call():
+            step()
+            model.zero_grad()
+
+        facts = {"samples": samples, "backends": step.backends}
+        return Trial(call, results, facts, functools.partial(memory_of, step.loss, parameters))
+
+
+@functools.lru_cache(maxsize=1)
+def adam_moments(preset):
+    """The contenders share these too."""
+    with torch.device("meta"):
+        parameters = UDiT(PRESETS[preset]).parameters()
+    return [torch.zeros((2, parameter.numel()), device=DEVICE) for parameter in parameters]
+
+
+if ON_GPU:  # the largest preset whose reference fits
+    SIZES = [(next(name for name in PRESETS if fits(Setup(PRESETS[name], (1024, 512)), DEVICE)), (1024, 512))]
+else:  # nothing is tuned to the second
+    SIZES = [("base", (512, 256)), ("base", (368, 272)), ("paper", (256, 128)), ("small", (1024, 512))]
+CASES = [StepCase(*size, count, largest) for size in SIZES for largest in {False, ON_GPU} for count in (2, 3, 1)]
+
+
+def is_quick(case, contender, passes):
+    """A step takes seconds on a CPU, and compiling the model minutes."""
+    if ON_GPU:
+        return case.garments > 1 and not case.largest_batch
+    return case == StepCase("small", (1024, 512), 2) and contender in ("ours, cheap", "eager", "torch.compile")
+
+
+test_training_step = suite(CASES, ["one sample's share"], is_quick)

@@ -6,7 +6,8 @@ drawn, so errors are against that, in levels of 0 to 255. The seeds are the same
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from contextlib import nullcontext
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
 
@@ -15,13 +16,14 @@ import typer
 from torch import Tensor
 
 from benchmarks.command import run
-from mmvto_fast.bench.rows import Row
+from mmvto_fast.bench.rows import Row, read_rows, stamped
 from mmvto_fast.data import Procedural, collate
 from mmvto_fast.data.layout.questions import Sleeve
 from mmvto_fast.data.preprocess import framed, prepare
 from mmvto_fast.data.preprocess.photos import Part
 from mmvto_fast.data.procedural.scene import Scene
 from mmvto_fast.data.sheet import grid, to_picture
+from mmvto_fast.publishing import claimed_file
 from mmvto_fast.training.finetune import finetune_person
 from mmvto_fast.tryon import PersonFeatures, Sampling, TryOnPipeline
 
@@ -164,16 +166,22 @@ def person_rows(studio: Studio, pictures: list[Tensor]) -> Iterator[Row]:
         yield {"check": "person", "trait": trait} | {when: error(got, truth, region) for when, got in results.items()}
 
 
-def main(checkpoint: Path, rows: Path, sheet: Annotated[Path | None, typer.Option(help="A PNG.")] = None) -> None:
+def main(checkpoint: Path, rows: Path, sheet: Annotated[Path | None, typer.Option(help="A new PNG.")] = None) -> None:
     """Measure how a `tiny` run follows garments and layouts, and what person fine-tuning gains."""
-    studio, pictures, found = Studio(TryOnPipeline.from_pretrained(checkpoint)), [], []
-    for check in (garment_rows, layout_rows, person_rows):
-        for row in check(studio, pictures):
-            found.append(json.dumps({key: round(x, 1) if isinstance(x, float) else x for key, x in row.items()}))
-            print(found[-1], flush=True)
-    rows.write_text("\n".join(found) + "\n")
-    if sheet:
-        grid([[to_picture(image / 127.5 - 1) for image in images[:16]] for images in pictures], zoom=2).save(sheet)
+    pictures, lines = [], []
+    with (
+        claimed_file(rows, lambda path: all("check" in row for row in read_rows(path))) as rows_output,
+        claimed_file(sheet) if sheet else nullcontext() as sheet_output,
+    ):
+        studio = Studio(TryOnPipeline.from_pretrained(checkpoint))
+        for row in chain(*(check(studio, pictures) for check in (garment_rows, layout_rows, person_rows))):
+            row = {key: round(x, 1) if isinstance(x, float) else x for key, x in row.items()}
+            lines.append(json.dumps(stamped(row, studio.pipeline.device)) + "\n")
+            print(lines[-1], end="", flush=True)
+        rows_output.publish(lambda draft: draft.write_text("".join(lines)))
+        if sheet_output:
+            cells = [[to_picture(image / 127.5 - 1) for image in images[:16]] for images in pictures]
+            sheet_output.publish(grid(cells, zoom=2).save)
 
 
 if __name__ == "__main__":

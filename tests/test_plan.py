@@ -17,6 +17,7 @@ from mmvto_fast.cli.options import parse_memory
 from mmvto_fast.model.config import PRESETS
 from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
+from mmvto_fast.ops.dispatch import overriding
 from mmvto_fast.training.optimizer import make_optimizer, optimizer_tensors
 from mmvto_fast.training.plan import GIB, Setup, fit, plan_step
 
@@ -60,7 +61,7 @@ def test_the_count_is_within_a_tenth_of_a_real_pass(backend, level):
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     measured = measure_pass(lambda: mf.diffusion_loss(model, *batch), torch.device("cpu"))
-    counted = count_pass(config, resolution, garments, backend, level, "fp32")
+    counted = count_pass(config, resolution, garments, backend, level, "fp32", "cpu")
     assert counted.saved == pytest.approx(measured.saved, rel=0.01)
     assert counted.peak == pytest.approx(measured.peak, rel=0.1)
 
@@ -115,6 +116,29 @@ def test_the_command_prints_a_table_or_json():
     assert result["fused"]["needed"] <= 24 * GIB < result["reference"]["needed"]
 
 
+def test_a_gpus_count_does_not_depend_on_what_this_processor_would_run():
+    def count(device_type):
+        return count_pass.__wrapped__(PRESETS["tiny"], (32, 16), (2,), device_type=device_type)
+
+    usual = count("cuda")
+    with overriding({"arch": "cpu", "backends": ["reference"]}):
+        assert count("cuda") == usual
+        assert count("cpu").saved > usual.saved
+
+
+def test_the_triton_convs_are_counted_with_their_epilogues():
+    library, triton = (count_pass(PRESETS["tiny"], (32, 16), (2,), backend) for backend in ("auto", "triton"))
+    assert triton.flops == pytest.approx(library.flops, rel=0.01)
+    assert triton.traffic["conv_forward"] > 0 == library.traffic["conv_forward"]
+    assert triton.traffic.total() < library.traffic.total()
+
+
+@pytest.mark.parametrize("option", ["--ranks", "--ranks-per-node", "--batch-size", "--micro-batch"])
+def test_an_absurd_size_is_refused(option):
+    with pytest.raises(ValueError, match="must be a whole number from 1 to 65,536"):
+        CliRunner().invoke(app, ["plan", option, "9" * 30], catch_exceptions=False)
+
+
 def test_memory_sizes():
     assert [parse_memory(text) for text in ("24GB", "24 gib", "0.5G", "512MiB")] == [24 * GIB] * 2 + [GIB // 2] * 2
     with pytest.raises(ValueError, match="memory must be a size such as 24GB"):
@@ -122,7 +146,9 @@ def test_memory_sizes():
 
 
 def test_train_takes_its_settings_from_the_memory_given(tmp_path):
-    one = plan_step(Setup(PRESETS["tiny"], (96, 48), batch_size=4, recompute="block", precision="fp32"))
+    one = plan_step(
+        Setup(PRESETS["tiny"], (96, 48), batch_size=4, recompute="block", precision="fp32", device_type="cpu")
+    )
     budget = one.needed + 1.5 * one.memory["activations"]  # room for a second sample, and not for a third
     stages = ["--resolution", "16x8", "--steps", "1", "--resolution", "96x48", "--steps", "1"]
     command = ["train", "--out", tmp_path, "--preset", "tiny", "--batch-size", "4", "--precision", "fp32", *stages]

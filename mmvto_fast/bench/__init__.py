@@ -1,1 +1,4 @@
-"""What `mmvto-fast bench` and the suites in `benchmarks/` share: cases, contenders, checks, rows and tables."""
+"""The measuring harness behind `bench`, `doctor`, `compare`, `plan` and `benchmarks/`.
+
+A contender runs a `case`, which gives a trial; `check` judges its results; `timing` turns trials into `rows`.
+"""

@@ -1,6 +1,6 @@
 """The project's one definition of a right result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,12 +12,14 @@ ERROR_LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 # accumulates in fp32, so the order of a sum shows; the 16-bit types accumulate in fp32 and round once.
 _FLOOR_EPSILONS = {torch.float32: 4.0, torch.float16: 0.5, torch.bfloat16: 0.5}
 
-Inputs = Mapping[str, Tensor | None]
+FORWARD, BACKWARD, BOTH = PASSES = ("forward", "backward", "forward+backward")
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
+Results = dict[str, Tensor]  # the outputs, then the gradients
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """One result's error against the fp64 oracle, beside that of plain PyTorch in the same dtype."""
+    """One result's error against the oracle, beside that of plain PyTorch in the same dtype."""
 
     name: str
     error: float
@@ -27,6 +29,9 @@ class Accuracy:
     @property
     def passed(self) -> bool:
         return self.error <= self.limit  # False for NaN
+
+    def __str__(self) -> str:
+        return f"{self.name}: error {self.error:.3g}, limit {self.limit:.3g} (plain PyTorch: {self.plain_error:.3g})"
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -49,60 +54,42 @@ def judge(name: str, got: Tensor, plain: Tensor, want: Tensor, dtype: torch.dtyp
     return Accuracy(name, relative_error(got, want), plain_error, limit)
 
 
-def measure_accuracy(
-    candidate: Callable[..., Tensor | tuple[Tensor, ...]],
-    formula: Callable[..., Tensor | tuple[Tensor, ...]],
-    inputs: Inputs,
-    *,
-    ordinary: bool = True,
-    grad_output: Callable[[Tensor], Tensor] | None = None,
-) -> list[Accuracy]:
-    """Judge every output of `candidate(**inputs)`, and the gradient of every input that requires one.
-
-    `formula` is the plain PyTorch version; it runs on `inputs` and, as the oracle, on fp64 copies of them. The first
-    input's dtype sets the limits. `grad_output(out)` makes each incoming gradient; the default is seeded noise.
-    """
-    dtype = next(tensor.dtype for tensor in inputs.values() if tensor is not None)
-    grad_output = grad_output or _seeded_noise
-    output_grads: list[Tensor] = []
-
-    def run(function: Callable[..., Tensor | tuple[Tensor, ...]], fp64: bool) -> dict[str, Tensor]:
-        leaves = {name: _leaf(tensor, fp64) for name, tensor in inputs.items()}
-        result = function(**leaves)
-        outputs = result if isinstance(result, tuple) else (result,)
-        if not output_grads:
-            output_grads.extend(grad_output(out.detach()) for out in outputs)
-        wanted = {name: leaf for name, leaf in leaves.items() if leaf is not None and leaf.requires_grad}
-        results = {f"output {index}": out for index, out in enumerate(outputs)}
-        if wanted:
-            incoming = [grad.to(out.dtype) for grad, out in zip(output_grads, outputs, strict=True)]
-            grads = torch.autograd.grad(outputs, list(wanted.values()), incoming, materialize_grads=True)
-            results |= {f"grad of {name}": grad for name, grad in zip(wanted, grads, strict=True)}
-        return results
-
-    got, plain, want = run(candidate, False), run(formula, False), run(formula, True)
-    return [judge(name, got[name], plain[name], want[name], dtype, ordinary) for name in want]
-
-
 def require_accuracy(accuracies: list[Accuracy]) -> None:
     """Raise an AssertionError that lists every result over its limit."""
-    failures = [
-        f"{a.name}: error {a.error:.3g} over the limit {a.limit:.3g} (plain PyTorch: {a.plain_error:.3g})"
-        for a in accuracies
-        if not a.passed
-    ]
-    if failures:
+    if failures := [str(accuracy) for accuracy in accuracies if not accuracy.passed]:
         raise AssertionError("\n".join(failures))
 
 
-def _seeded_noise(out: Tensor) -> Tensor:
-    noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(out.numel()))
-    return torch.empty_like(out).copy_(noise)
+def output_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Seeded noise like each output. It is rounded to bf16, so that every dtype gets the same values."""
+    generator = torch.Generator(outputs[0].device).manual_seed(1)
+    noises = [torch.randn(out.shape, generator=generator, device=out.device) for out in outputs]
+    return [torch.empty_like(out).copy_(noise.bfloat16()) for out, noise in zip(outputs, noises, strict=True)]
 
 
-def _leaf(tensor: Tensor | None, fp64: bool) -> Tensor | None:
-    if tensor is None or not tensor.is_floating_point():
-        return tensor
-    # The oracle is contiguous: some channels-last kernels of PyTorch lose the variance to cancellation.
-    leaf = tensor.detach().double().contiguous() if fp64 else tensor.detach()
-    return leaf.requires_grad_(tensor.requires_grad)
+def run_passes(
+    forward: Function,
+    leaves: Mapping[str, Tensor],
+    passes: str = BOTH,
+    incoming: Callable[[Sequence[Tensor]], Sequence[Tensor]] = output_gradients,
+) -> tuple[Callable[[], object], Results]:
+    """A call that runs the passes of `forward()` again, and the results of their first run.
+
+    The forward pass always records for backward, as it does in training.
+    """
+
+    def outputs() -> tuple[Tensor, ...]:
+        result = forward()
+        return result if isinstance(result, tuple) else (result,)
+
+    recorded = outputs()
+    results = {f"output {index}": out.detach() for index, out in enumerate(recorded)}
+    if passes == FORWARD or not leaves:
+        return forward, results
+    wanted, grads = list(leaves.values()), incoming(recorded)
+
+    def backward(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(outputs, wanted, grads, retain_graph=passes != BOTH, materialize_grads=True)
+
+    results |= {f"grad of {name}": grad for name, grad in zip(leaves, backward(recorded), strict=True)}
+    return (lambda: backward(outputs())) if passes == BOTH else (lambda: backward(recorded)), results

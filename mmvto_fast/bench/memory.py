@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from mmvto_fast.ops.torch_internals import raw_events
+
 _MARK = "mmvto_fast: forward done"
 
 
@@ -17,6 +19,9 @@ class PassMemory(NamedTuple):
 
     saved: int  # held between the forward and the backward pass
     peak: int
+
+    def facts(self) -> dict[str, int]:
+        return {"peak_bytes": self.peak, "saved_bytes": self.saved}
 
 
 def measure_pass(forward: Callable[[], Tensor], device: torch.device) -> PassMemory:
@@ -36,7 +41,6 @@ def measure_pass(forward: Callable[[], Tensor], device: torch.device) -> PassMem
         with record_function(_MARK):
             pass
         loss.backward()
-    assert profiler.profiler is not None
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    events = sorted(raw_events(profiler), key=lambda event: event.start_ns())
     live = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
     return PassMemory(live[[event.name() for event in events].index(_MARK)], max(live))

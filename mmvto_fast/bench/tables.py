@@ -1,5 +1,6 @@
 """Result rows as tables: one for a terminal, and Markdown ones for the manual."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -45,37 +46,42 @@ def _field(row: Row, field: str) -> str:
 def _throughput(row: Row) -> str:
     if "gb_per_s" in row:
         return f"{row['gb_per_s']:,.1f} GB/s ({_field(row, 'share_of_copy')})"
-    return f"{_field(row, 'tflop_per_s')} TFLOP/s" if "tflop_per_s" in row else ""
+    share = f" ({_field(row, 'share_of_peak')})" if "share_of_peak" in row else ""
+    return f"{_field(row, 'tflop_per_s')} TFLOP/s{share}" if "tflop_per_s" in row else ""
 
 
-def _speed(row: Row | None, peer: Row | None) -> str:
-    return formatted("speed_up", peer["seconds"] / row["seconds"]) if row and peer else ""
+def speed(row: Row | None, peer: Row | None) -> str:
+    """How many times as fast as the peer. It is marked if half the two spreads together could make it 1."""
+    if not (row and peer):
+        return ""
+    ratio, noise = peer["seconds"] / row["seconds"], (row.get("spread", 0) + peer.get("spread", 0)) / 2
+    return formatted("speed_up", ratio) + " (within noise)" * (row is not peer and abs(math.log(ratio)) < noise)
+
+
+def aligned(lines: Sequence[Sequence[str] | str], justify: Any = str.rjust) -> str:
+    """Columns for a terminal, without any that is empty below the first line. A plain string is a heading."""
+    columns = list(zip(*(line for line in lines if not isinstance(line, str)), strict=True))
+    widths = {index: max(map(len, cells)) for index, cells in enumerate(columns) if any(cells[1:])}
+
+    def text(cells: Sequence[str]) -> str:
+        return "  ".join((justify if index else str.ljust)(cells[index], width) for index, width in widths.items())
+
+    return "\n".join(line if isinstance(line, str) else text(line).rstrip() for line in lines)
 
 
 def terminal_table(rows: Iterable[Row]) -> str:
     """Every timed row, under a heading for its contest. `speed` is against the contest's best peer."""
-    header = ["", "time", "spread", "speed", "throughput", "peak", "saved"]
-    sections: dict[str, list[list[str]]] = {}
-    machines: dict[str, str] = {}
+    lines: list[Sequence[str] | str] = [["", "time", "spread", "speed", "throughput", "peak", "saved"]]
     for contest, entrants in contests(rows).items():
-        on_the_first_machine = contest.hardware == next(iter(machines), contest.hardware)
-        lines = sections[", ".join(contest[:3] if on_the_first_machine else contest)] = []
+        first = next(iter(entrants.values()))
+        machine = f"{contest.hardware}; {', '.join(f'{key} {first[key]}' for key in VERSIONS if key in first)}"
+        lines += [machine] * (machine not in lines) + [", ".join(contest[:3])]
         for name, row in entrants.items():
-            backend = row.get("backend", name)
-            cells = [f"  {name}" if name.endswith(backend) else f"  {name} ({backend})"]
-            cells += [_field(row, "seconds"), _field(row, "spread"), _speed(row, best_peer(entrants)), _throughput(row)]
+            backend, times = row.get("backend", name), (_field(row, "seconds"), _field(row, "spread"))
+            cells = [f"  {name}" if name.endswith(backend) else f"  {name} ({backend})", *times]
+            cells += [speed(row, best_peer(entrants)), _throughput(row)]
             lines.append([*cells, _field(row, "peak_bytes"), _field(row, "saved_bytes")])
-            machines[contest.hardware] = ", ".join(f"{key} {row[key]}" for key in VERSIONS if key in row)
-    columns = list(zip(*(line for lines in sections.values() for line in lines), strict=True))
-    widths = {index: max(map(len, (header[index], *cells))) for index, cells in enumerate(columns) if any(cells)}
-
-    def aligned(cells: list[str]) -> str:
-        return "  ".join(cells[i].rjust(width) if i else cells[i].ljust(width) for i, width in widths.items()).rstrip()
-
-    text = [*(f"{hardware}; {versions}" for hardware, versions in machines.items()), aligned(header)]
-    for heading, lines in sections.items():
-        text += [heading, *map(aligned, lines)]
-    return "\n".join(text)
+    return aligned([*lines[1:2], lines[0], *lines[2:]])
 
 
 def markdown_tables(rows: Iterable[Row], transpose: bool = False) -> dict[str, str]:
@@ -95,7 +101,7 @@ def _contest_table(lines: dict[tuple[str, str], dict[str, Row]], transpose: bool
     cases, passes = zip(*lines, strict=True)
     columns = [["case", *cases], ["passes", *passes]] if len(set(passes)) > 1 else [[f"case ({passes[0]})", *cases]]
     columns += [[name, *(_cell(line[name]) if name in line else "" for line in lines.values())] for name in contenders]
-    if any(speeds := [_speed(our_default(line), best_peer(line)) for line in lines.values()]):
+    if any(speeds := [speed(our_default(line), best_peer(line)) for line in lines.values()]):
         columns.append([_SPEED, *speeds])
     return _markdown(columns if transpose else list(zip(*columns, strict=True)))
 
@@ -105,9 +111,9 @@ def _cell(row: Row) -> str:
     return ", ".join(filter(None, [_field(row, "seconds"), _throughput(row), *memory]))
 
 
-def field_table(rows: Iterable[Row], headings: dict[str, str]) -> str:
+def field_table(rows: Iterable[Row], headings: dict[str, str], draw: Any = None) -> str:
     """A line for each row, timed or not, and a column for each field in `headings`."""
-    return _markdown([list(headings.values()), *([_field(row, field) for field in headings] for row in rows)])
+    return (draw or _markdown)([[*headings.values()], *([_field(row, field) for field in headings] for row in rows)])
 
 
 def _markdown(lines: Sequence[Sequence[str]]) -> str:

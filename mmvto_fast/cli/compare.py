@@ -1,20 +1,24 @@
 """`mmvto-fast compare`."""
 
 import json
-from functools import partial
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import torch
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
+from mmvto_fast.bench.rows import Row, appending_rows
+from mmvto_fast.bench.tables import aligned, field_table, speed
 from mmvto_fast.cli import options
-from mmvto_fast.environment import default_device, environment
-from mmvto_fast.model.config import UDiTConfig
+from mmvto_fast.environment import default_device
+from mmvto_fast.formats import check_count
+from mmvto_fast.model.config import PRESETS, UDiTConfig
 from mmvto_fast.model.precision import resolve_precision
-from mmvto_fast.nn.execution import Execution
+
+MAX_STEPS = 1000
+_HEADINGS = {"garments": "garments", "model": "model", "seconds": "step", "speed": "speed", "peak_bytes": "peak"}
+_HEADINGS |= {"saved_bytes": "saved", "loss_gap": "loss gap", "gradient_gap": "grad gap"}
 
 
 def compare(
@@ -26,6 +30,7 @@ def compare(
     recompute: Annotated[str, options.RECOMPUTE] = "cheap",
     precision: Annotated[str, options.PRECISION] = "auto",
     seed: Annotated[int, options.SEED] = 0,
+    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Append the rows to this file.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Train the reference and the fused model for a few steps on the same weights and batches, and compare them.
@@ -33,44 +38,35 @@ def compare(
     The preset is small on a CPU, and the largest that fits on a GPU.
     """
     from mmvto_fast.training import comparison
+    from mmvto_fast.training.plan import Setup
 
-    Execution(backend, recompute)  # a wrong name fails now, not after the reference has run
-    device, size = default_device(), options.parse_resolution(resolution)
+    check_count("steps", steps, MAX_STEPS)
+    check_count("seed", seed, 2**63 - 1, least=0)
+    device, (height, width) = default_device(), options.parse_resolution(resolution)
     precision = resolve_precision(precision, device)
-    preset = preset or comparison.default_preset(device, size, batch_size, precision)
-    config = UDiTConfig.preset(preset)
-    config.check_resolution(*size)
+    settings = {"backend": backend, "recompute": recompute, "precision": precision, "device_type": device.type}
+    for name in [preset or "small"] if preset or device.type == "cpu" else PRESETS:
+        setup = Setup(UDiTConfig.preset(name), (height, width), batch_size, batch_size, **settings)  # type: ignore[arg-type]
+        if comparison.fits(setup, device):
+            break
+    else:
+        raise ValueError(f"{name} at {height}x{width} and batch {batch_size} does not fit in {device}'s free memory")
     torch.backends.cudnn.benchmark = True
-    facts = {"preset": preset, "height": size[0], "width": size[1], "batch_size": batch_size, "precision": precision}
-    facts |= environment(device)
-
-    outfits = {count: comparison.outfit_batches(count, size, batch_size, steps + 1, seed, device) for count in (2, 3)}
-    build = partial(comparison.Contender, config, device, precision, seed=seed)
-    rows = comparison.compare(build, {"backend": backend, "recompute": recompute}, outfits)
-    if as_json:
+    facts: Row = {"preset": name, "height": height, "width": width, "batch_size": batch_size, "precision": precision}
+    with appending_rows(out) as append, Console(stderr=True).status("training both models"):
+        case = f"{name} {height}×{width} {precision}, batch {batch_size}"
+        rows = [row | facts for row in comparison.compare(setup, steps, seed, device, case)]
         for row in rows:
-            typer.echo(json.dumps(row | facts))
+            append(row)
+    if as_json:
+        typer.echo("\n".join(map(json.dumps, rows)))
         return
+    reference, fused = rows[:2]
     typer.echo(
-        "{preset}, height {height}, width {width}, batch {batch_size}, {precision}, on {hardware}".format(**facts)
+        "{preset}, height {height}, width {width}, batch {batch_size}, {precision}, on {hardware}".format(**fused)
     )
-    with Console(stderr=True).status("training both models"):
-        finished = list(rows)
-    Console().print(_table(finished))
-    backends = ", ".join(f"{family}={name}" for family, name in finished[1]["backends"].items())
-    typer.echo(f"reference: eager PyTorch, {finished[0]['memory_format']}, its faster layout here")
-    typer.echo(f"fused: {backends}, recompute={recompute}")
-    typer.echo(f"step: the fastest of {steps}, with clipping and Adam; memory: activations, from the allocator")
-
-
-def _table(rows: list[dict[str, Any]]) -> Table:
-    table = Table("garments", "model", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for header in ("step ms", "speed", "peak MiB", "saved MiB", "loss gap", "grad gap"):
-        table.add_column(header, justify="right")
-    for row in rows:
-        speed, *gaps = ("1.00×", "", "")
-        if row["model"] == "fused":
-            speed, *gaps = f"{row['speed_up']:.2f}×", f"{row['loss_gap']:.1e}", f"{row['gradient_gap']:.1e}"
-        memory = (f"{row[key] / 2**20:,.0f}" for key in ("peak_bytes", "saved_bytes"))
-        table.add_row(str(row["garments"]), row["model"], f"{row['seconds'] * 1e3:,.0f}", speed, *memory, *gaps)
-    return table
+    shown = [row | {"speed": speed(row, rows[index // 2 * 2])} for index, row in enumerate(rows)]
+    typer.echo(field_table(shown, _HEADINGS, aligned))
+    typer.echo(f"reference: eager PyTorch, {reference['memory_format']}, its faster memory format here")
+    typer.echo(f"fused: {', '.join(map('='.join, fused['backends'].items()))}, recompute={recompute}")
+    typer.echo(f"step: the median of {steps}, with clipping and Adam; memory: activations, from the allocator")

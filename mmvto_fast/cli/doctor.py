@@ -1,21 +1,26 @@
 """`mmvto-fast doctor`."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
+import torch
 import typer
-from rich.console import Console
 
+from mmvto_fast.bench.case import OpCase
+from mmvto_fast.bench.cases import model_cases
+from mmvto_fast.bench.doctor import Candidate, Result, candidates, checked_cases, examine, findings, report
 from mmvto_fast.cli import options
-from mmvto_fast.doctor import report, tuning
-from mmvto_fast.doctor.trials import Contender, Result, run_trial
-from mmvto_fast.doctor.workloads import Workload, model_workloads
 from mmvto_fast.environment import default_device, environment
+from mmvto_fast.formats import check_count
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops import auto_table
 from mmvto_fast.ops.dispatch import overriding
+from mmvto_fast.publishing import claimed_file
+
+MAX_RESOLUTIONS = 8
 
 
 def doctor(
@@ -30,34 +35,42 @@ def doctor(
     tiles: Annotated[bool, typer.Option(help="With --tune on a GPU, try the attention kernels' tiles too.")] = True,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show versions, each backend's error against the fp64 oracle, and what `auto` picks. Exits with 1 on a fault."""
+    """Show versions, each backend's error against the oracle, and what `auto` picks. Exits with 1 on a fault."""
+    from mmvto_fast.bench import tuning
+
     config, device = UDiTConfig.preset(preset), default_device()
     sizes = resolution or (["512x256"] if tune and device.type == "cpu" else ["512x256", "1024x512"])
-    workloads = [call for size in sizes for call in model_workloads(config, options.parse_resolution(size), dtype)]
+    check_count("the number of resolutions", len(sizes), MAX_RESOLUTIONS)
+    cases = [c for size in sizes for c in model_cases(config, options.parse_resolution(size), getattr(torch, dtype))]
     results: list[Result] = []
 
-    def timed_trial(contender: Contender, calls: Sequence[Workload]) -> list[Result]:
-        outcome = run_trial(contender, calls, device, timed=True)
-        statuses = ", ".join(sorted({result.status for result in outcome}))
-        typer.echo(f"{contender.family}: {contender.label}: {statuses}", err=True)
-        results.extend(outcome)
-        return outcome
+    def measure(candidate: Candidate, cases: Sequence[OpCase]) -> list[Result]:
+        results.extend(new := examine(candidate, cases, device, timed=tune))
+        statuses = ", ".join(sorted({result.status for result in new}))
+        typer.echo(f"{candidate.family}: {candidate.label}: {statuses}", err=True)
+        return new
 
     if tune:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        rules = tuning.tune(workloads, device, timed_trial, with_tiles=tiles)
-        auto_table.write_rules(out, [{"note": "; ".join(map(" ".join, environment(device).items()))}, *rules])
-    else:
-        results += report.check_backends(config, device)
-
-    with overriding(*rules if tune else ()):
-        found = report.findings(device, workloads, results)
-    if tune:
+        for case in cases:
+            case.require_room("ours", device)
+        with claimed_file(out, _is_tuned_table) as output:
+            note = {"note": "; ".join(map(" ".join, environment(device).items()))}
+            rules = [note, *tuning.tune(cases, device, measure, with_tiles=tiles)]
+            output.publish(lambda draft: auto_table.write_rules(draft, rules))
+        with overriding(*rules):
+            found = findings(device, cases, results)
         found["environment"]["auto table"] = str(out)
-        typer.echo(f"To use the table: export {auto_table.OVERRIDE_VARIABLE}={out.resolve()}", err=True)
-    if as_json:
-        typer.echo(json.dumps(found))
+        typer.echo(
+            f"To use the table: export {auto_table.OVERRIDE_VARIABLE}={shlex.quote(str(out.resolve()))}", err=True
+        )
     else:
-        report.draw(found, Console())
+        for candidate in candidates(device):
+            measure(candidate, checked_cases(config))
+        found = findings(device, cases, results)
+    typer.echo(json.dumps(found) if as_json else report(found))
     if not found["healthy"]:
         raise typer.Exit(1)
+
+
+def _is_tuned_table(path: Path) -> bool:
+    return auto_table.read_rules(path)[0]["note"].startswith("hardware ")

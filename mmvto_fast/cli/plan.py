@@ -5,14 +5,14 @@ from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+from mmvto_fast.bench.tables import aligned
 from mmvto_fast.cli import options
 from mmvto_fast.model.config import UDiTConfig
 
 _LABELS = {"optimizer": "optimiser state", "ema": "EMA", "gathered": "gathered by FSDP2"}
+_LABELS |= {"saved": "  of which saved for backward", "room": "room for workspaces"}
+_TOTALS = ("saved", "peak", "room", "needed")
 
 
 def plan(
@@ -23,6 +23,7 @@ def plan(
     ranks: Annotated[int, typer.Option(min=1, help="Processes, one for each GPU.")] = 1,
     ranks_per_node: Annotated[int, typer.Option(min=1, help="FSDP2 shards within a node.")] = 8,
     garments: Annotated[int, typer.Option(min=0, max=3, help="Present in each sample.")] = 3,
+    backend: Annotated[str, options.BACKEND] = "auto",
     recompute: Annotated[str | None, options.RECOMPUTE] = None,
     precision: Annotated[str, typer.Option(help="bf16 autocast or fp32.")] = "bf16",
     optimizer: Annotated[str | None, options.OPTIMIZER] = None,
@@ -52,6 +53,7 @@ def plan(
         ranks=ranks,
         ranks_per_node=ranks_per_node,
         garments=garments,
+        backend=backend,
         precision="bf16" if precision == "auto" else precision,
         **chosen,  # type: ignore[arg-type]
     )
@@ -63,26 +65,18 @@ def plan(
         results = {name: asdict(one) | {"peak": one.peak, "needed": one.needed} for name, one in plans.items()}
         typer.echo(json.dumps({"setup": asdict(setup), **results}))
         return
-    table = Table("counted, GiB on each rank", box=box.SIMPLE_HEAD)
-    table.add_column(f"fused, {setup.recompute}", justify="right")
-    table.add_column("reference", justify="right")
-    rows = {_LABELS.get(part, part): [one.memory[part] for one in plans.values()] for part in plans["fused"].memory}
-    for label, field in [
-        ("  of which saved for backward", "saved"),
-        ("peak", "peak"),
-        ("room for workspaces", "room"),
-        ("needed", "needed"),
-    ]:
-        rows[label] = [getattr(one, field) for one in plans.values()]
-    for label, sizes in rows.items():
-        if any(sizes):
-            table.add_row(label, *(f"{size / GIB:.2f}" for size in sizes))
-    table.add_row("TFLOP a step, all ranks", *(f"{one.flops / 1e12:,.2f}" for one in plans.values()))
-    table.add_row("GB moved by memory-bound ops", *(f"{one.traffic / 1e9:,.1f}" for one in plans.values()))
+    sizes = {_LABELS.get(part, part): [one.memory[part] for one in plans.values()] for part in plans["fused"].memory}
+    sizes |= {_LABELS.get(total, total): [getattr(one, total) for one in plans.values()] for total in _TOTALS}
+    lines = [
+        ["counted, GiB on each rank", f"fused, {setup.recompute}", "reference"],
+        *([label, *(f"{size / GIB:.2f}" for size in both)] for label, both in sizes.items() if any(both)),
+        ["TFLOP a step, all ranks", *(f"{one.flops / 1e12:,.2f}" for one in plans.values())],
+        ["GB moved by memory-bound ops", *(f"{one.traffic / 1e9:,.1f}" for one in plans.values())],
+    ]
     height, width = setup.resolution
     typer.echo(
         f"{preset}, height {height}, width {width}, {setup.precision}, {garments} garments, "
         f"batch {setup.batch_size} on {ranks} rank{'s' * (ranks > 1)}"
     )
-    Console().print(table)
+    typer.echo(aligned(lines))
     typer.echo(" ".join(f"--{name.replace('_', '-')} {getattr(setup, name)}" for name in given))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.execution import is_plain
+from mmvto_fast.ops.torch_internals import forward_hooks
 
 # Layers on one vector a sample, which the fused path runs in their weights' precision.
 _KEPT_PRECISE = {"film", "modulation", "token_kv", "time_embedding", "layout_embeddings"}
@@ -38,7 +39,7 @@ def frozen_copy(model: UDiT, dtype: torch.dtype, device: torch.device) -> UDiT:
             copies[id(parameter)] = nn.Parameter(value, requires_grad=False)
         # Pruning leaves a weight with a history, which cannot be copied. Its hook computes it again at each call.
         copies |= {id(x): x.detach() for x in vars(layer).values() if isinstance(x, Tensor) and x.grad_fn}
-        for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()):
+        for hook in forward_hooks(layer):
             if id(getattr(hook, "__self__", hook)) not in layers:  # else a recorder would write to a copy of itself
                 copies[id(hook)] = hook
     frozen = copy.deepcopy(model, copies).eval()

@@ -9,6 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mmvto_fast.formats import parse_json, read_bounded
+
 Rule = dict[str, Any]
 
 OVERRIDE_VARIABLE = "MMVTO_FAST_AUTO_TABLE"
@@ -18,8 +20,8 @@ _SETTINGS = {"backends": list, "sdpa_kernels": list, "tiles": dict}
 
 def read_rules(path: Path) -> list[Rule]:
     try:
-        rules = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        rules = parse_json(read_bounded(path))
+    except (OSError, ValueError) as error:
         raise ValueError(f"cannot read the auto table {path}: {error}") from error
     if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise ValueError(f"the auto table {path} must be a list of rules")

@@ -3,15 +3,19 @@
 `make test-oldest` checks them on the oldest supported version. This module imports nothing that `import torch` has not.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode  # the one way to run a model in no memory
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # the one way to see every op
+from torch.utils._pytree import tree_leaves as tree_leaves  # finds the tensors among an op's arguments
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _aten = torch.ops.aten
@@ -26,7 +30,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 CONV_METHOD = "_conv_forward"
 
 # One launch for a list of tensors.
-zero_each_ = torch._foreach_zero_
+zero_each_, lerp_each_ = torch._foreach_zero_, torch._foreach_lerp_
 
 # The public `scaled_dot_product_attention` hides the log-sum-exp, which skipping absent garments needs.
 sdpa = SimpleNamespace(
@@ -39,6 +43,12 @@ sdpa = SimpleNamespace(
     cpu=torch._scaled_dot_product_flash_attention_for_cpu,
     cpu_backward=_aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 )
+
+# The FLOP counter has no formula for these. A flash backward pass computes the scores again.
+CPU_SDPA_MATMULS = {_aten._scaled_dot_product_flash_attention_for_cpu: 2, sdpa.cpu_backward.overloadpacket: 5}
+
+# A view that `reshape` makes and does not mark as one.
+UNMARKED_VIEW = _aten._unsafe_view
 
 
 def constant_when_traced(function: _F) -> _F:
@@ -73,6 +83,10 @@ def runs_more_than_forward(module: nn.Module) -> bool:
     return bool(hooks) or module._compiled_call_impl is not None
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     """A tensor's hooks cannot be listed either."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
@@ -82,3 +96,38 @@ def release_saved_tensors(ctx: Any) -> None:
     """Unless the graph is retained, let a long backward pass free each saved tensor as it finishes with it."""
     if not torch.compiler.is_compiling():
         ctx.maybe_clear_saved_tensors()
+
+
+def configure_dynamo(**settings: Any) -> None:
+    """The limit on a function's graphs, and the cutting of graphs under DDP, have no public switch."""
+    import torch._dynamo
+
+    for name, value in settings.items():
+        setattr(torch._dynamo.config, name, value)
+
+
+def retaining_compiled_graphs(retains: bool) -> contextlib.AbstractContextManager[Any]:
+    """A compiled backward pass writes over its saved tensors, and so cannot run twice, unless compiled in here."""
+    if not retains:
+        return contextlib.nullcontext()
+    import torch._functorch.config
+
+    return torch._functorch.config.patch(donated_buffer=False)
+
+
+@contextlib.contextmanager
+def cpu_autocast_as_on_cuda(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Give the CPU's autocast these rules, for the ops that CUDA's has one for. Nothing public asks, or undoes this."""
+    library = torch.library.Library("aten", "IMPL")
+    for name, kernel in kernels.items():
+        if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"):
+            library.impl(name, kernel, "AutocastCPU")
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+def raw_events(profiler: Any) -> list[Any]:
+    """The public events fold each allocation into an op, and lose their order."""
+    return profiler.profiler.kineto_results.events()

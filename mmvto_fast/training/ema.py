@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from mmvto_fast.ops.torch_internals import lerp_each_
 from mmvto_fast.training.parallel import local
 
 EMA_PLACES = ("device", "host", "off")
@@ -32,4 +33,4 @@ class MovingAverage:
             for average, current in zip(averages, weights, strict=True):
                 average.lerp_(current.cpu(), weight)
         else:
-            torch._foreach_lerp_(averages, weights, weight)
+            lerp_each_(averages, weights, weight)

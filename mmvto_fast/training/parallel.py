@@ -17,6 +17,7 @@ from mmvto_fast.model.precision import autocast
 from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.blocks import DiTBlock, ResBlock
+from mmvto_fast.ops.torch_internals import configure_dynamo
 from mmvto_fast.training.ranks import Ranks
 
 PARALLEL_MODES = ("ddp", "fsdp")
@@ -34,8 +35,8 @@ def distribute(model: UDiT, mode: str, ranks: Ranks, precision: str) -> nn.Modul
 
 def compile_blocks(model: nn.Module, backend: str = "inductor") -> None:
     """Compile each block in place. Garment packing stays outside the graphs, so they see only a size that varies."""
-    torch._dynamo.config.recompile_limit = GRAPH_LIMIT
-    torch._dynamo.config.optimize_ddp = False  # it cuts graphs to overlap the all-reduce, as the blocks already do
+    # `optimize_ddp` cuts graphs to overlap the all-reduce, as the blocks already do.
+    configure_dynamo(recompile_limit=GRAPH_LIMIT, optimize_ddp=False)
     for module in model.modules():
         if isinstance(module, ResBlock | DiTBlock):
             module.compile(fullgraph=True, backend=backend)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from mmvto_fast.bench.counting import PassCount, count_pass
+from mmvto_fast.formats import check_count
 from mmvto_fast.model.conditions import GARMENT_KINDS
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision
@@ -17,7 +18,7 @@ from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
 from mmvto_fast.training.optimizer import OPTIMIZERS
 from mmvto_fast.training.parallel import PARALLEL_MODES, shard_units
 from mmvto_fast.training.ranks import Ranks
-from mmvto_fast.training.recipe import Recipe, check_setting, default_micro_batch
+from mmvto_fast.training.recipe import MAX_BATCH, Recipe, check_setting, default_micro_batch
 from mmvto_fast.training.settings import model_config
 
 GIB = 2**30
@@ -31,6 +32,7 @@ _QUANTIZED_BLOCK, _LEAST_QUANTIZED = 256, 4096
 # Under FSDP2 one unit's weights and gradients are whole at a time, each with a copy in a collective's buffer, and the
 # next unit's weights are on their way.
 _GATHERED_COPIES = 5
+_MOST_COUNTED_SAMPLES = 16  # at the `max` level, counting takes time for each
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,12 @@ class Setup:
     optimizer: str = "adam"
     ema: str = "device"
     parallel: str = "ddp"
+    device_type: str = "cuda"  # whose backends and autocast rules are counted
 
     def __post_init__(self) -> None:
         self.config.check_resolution(*self.resolution)
+        for name in ("ranks", "ranks_per_node"):
+            check_count(name, getattr(self, name), MAX_BATCH)
         for name in ("batch_size", "micro_batch", "backend", "recompute", "precision", "optimizer", "ema", "parallel"):
             check_setting(name, getattr(self, name))
         if self.batch_size % self.ranks:
@@ -63,10 +68,8 @@ class Setup:
         return self.batch_size // self.ranks
 
     def count(self, samples: int) -> PassCount:
-        backend = "reference" if self.backend == "reference" else "auto"  # every fused backend keeps the same tensors
-        return count_pass(
-            self.config, self.resolution, (self.garments,) * samples, backend, self.recompute, self.precision
-        )
+        settings = self.backend, self.recompute, self.precision, self.device_type
+        return count_pass(self.config, self.resolution, (self.garments,) * samples, *settings)
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Plan:
     room: int  # for workspaces
     saved: int  # of the activations, those held between a micro-batch's forward and backward pass
     flops: int  # of a whole step, over all ranks
-    traffic: int  # bytes that its passes read and write outside convs, products and attention
+    traffic: int  # bytes that its passes read and write outside convs, matmuls and attention
 
     @property
     def peak(self) -> int:
@@ -89,7 +92,8 @@ class Plan:
 def plan_step(setup: Setup) -> Plan:
     """Of any step but the first, which has no optimiser state yet."""
     samples = min(setup.micro_batch, setup.samples_per_rank)
-    return _plan(setup, setup.count(samples), samples, samples)
+    counted = samples if samples <= _MOST_COUNTED_SAMPLES else 1
+    return _plan(setup, setup.count(counted), counted, samples)
 
 
 def _plan(setup: Setup, count: PassCount, counted_samples: int, samples: int) -> Plan:
@@ -160,6 +164,7 @@ def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]
         ranks=ranks.count,
         ranks_per_node=ranks.per_node,
         precision=resolve_precision(recipe.precision, ranks.device),
+        device_type=ranks.device.type,
         **{name: getattr(recipe, name) for name in names},
     )
     if ranks.device.type == "cpu" and recipe.ema != "off":  # the host is the device, so moving the EMA frees nothing
@@ -181,7 +186,7 @@ def _needed(setup: Setup, samples: int) -> int:
 def _micro_batch(setup: Setup, budget: int) -> int:
     """The fewest passes a step that fit, made as even as they can be."""
     samples = setup.samples_per_rank
-    sizes = (math.ceil(samples / passes) for passes in range(1, samples + 1))
+    sizes = dict.fromkeys(math.ceil(samples / passes) for passes in range(1, samples + 1))
     return next((size for size in sizes if _needed(setup, size) <= budget), 1)
 
 

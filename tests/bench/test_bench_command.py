@@ -5,10 +5,11 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from mmvto_fast.bench import attention_peers, norm, trials
-from mmvto_fast.bench.request import parse_shape
+from mmvto_fast.bench.cases import attention_peers, norm
 from mmvto_fast.bench.rows import read_rows
-from mmvto_fast.cli.bench import bench
+from mmvto_fast.cli.bench import bench, parse_shape
+from mmvto_fast.ops import BACKENDS
+from mmvto_fast.publishing import claimed_file
 
 app = typer.Typer()
 app.command()(bench)
@@ -47,12 +48,18 @@ def test_all_times_each_backend_that_can_serve_and_names_the_others():
     result = run(f"{GARMENTS} --outfits 101,000 --backend all --passes forward+backward --json")
     timed = {json.loads(line)["contender"] for line in result.stdout.splitlines()}
     assert {"ours", "ours, reference", "ours, sdpa", "ours, packed", "eager", "sdpa flash"} <= timed
-    for backend in trials.BACKENDS["attention"]:
+    for backend in BACKENDS["attention"]:
         assert (f"ours, {backend}" in timed) != (f"not timed: ours, {backend}:" in result.stderr)
 
 
+def test_norm_conv_takes_its_own_options():
+    ours, eager = rows_of("norm_conv --shape 1x16x6x5 --groups 4 --kernel 1 --out-channels 7 --passes forward")
+    assert ours["case"] == eager["case"] == "1×16×6×5 bfloat16 channels-last, 4 groups, 1x1 to 7"
+    assert ours["tflop_per_s"] == pytest.approx(2 * 16 * 7 * 6 * 5 / ours["seconds"] / 1e12, rel=2e-3)
+
+
 def test_compile_adds_that_peer(monkeypatch):
-    monkeypatch.setattr(trials, "compiled", lambda function: function)
+    monkeypatch.setattr(attention_peers, "compiled", lambda function: function)
     line = "kv_concat_attention --shape 1x16x2x8 --passes forward --no-peers"
     assert [row["contender"] for row in rows_of(line)] == ["ours"]
     assert [row["contender"] for row in rows_of(line, "--compile")] == ["ours", "torch.compile"]
@@ -64,7 +71,7 @@ def test_a_wrong_result_or_gradient_is_not_timed(monkeypatch, wrong):
     monkeypatch.setattr(norm, "film_group_norm", lambda *args, **kwargs: wrong(right(*args, **kwargs)))
     result = run(f"{NORM} --passes forward+backward --json")
     assert result.exit_code == 1
-    assert "not timed: ours: result" in result.stderr
+    assert "not timed: ours: " in result.stderr
     assert [json.loads(line)["contender"] for line in result.stdout.splitlines()] == ["eager"]
 
 
@@ -76,7 +83,7 @@ def test_a_peer_that_is_wrong_or_refuses_is_named_once(monkeypatch):
     monkeypatch.setattr(attention_peers, "_sdpa", refuse)
     result = run(GARMENTS)
     assert result.exit_code == 0
-    assert result.stderr.count("not timed: eager: result 0") == 1
+    assert result.stderr.count("not timed: eager: output 0") == 1
     assert result.stderr.count("not timed: sdpa flash: No available kernel.\n") == 1
 
 
@@ -88,9 +95,15 @@ def test_shapes_as_people_write_them(text):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("conv", "the op must be one of film_group_norm, garment"),
+        ("conv", "the op must be one of film_group_norm, norm_conv"),
         ("film_group_norm --shape 2x0x4", "positive sizes joined by x"),
         ("film_group_norm --shape 2x-64", "positive sizes joined by x"),
+        (f"film_group_norm --shape {'9x' * 400}9", "at most 8 positive sizes"),
+        (f"{GARMENTS} --keys {'9' * 400}", "--keys must be a whole number from"),
+        ("garment_cross_attention --shape 1x900000x1x8 --keys 5000000 --outfits 111", "limit is 1e|GiB to be checked"),
+        ("norm_conv --shape 1x32x8", "a shape N×C×H×W"),
+        ("norm_conv --kernel 5", "a kernel of 3 or 1"),
+        ("norm_conv --out-channels 99999999999", "GiB to be checked and timed"),
         ("film_group_norm --shape 64", "N×C and then"),
         ("film_group_norm --shape 2x48x4x4", "32 groups do not divide the 48 channels"),
         ("film_group_norm --shape 2x64", "at least 4 values"),
@@ -114,9 +127,14 @@ def test_bad_requests_are_named(line, message):
         run(line)
 
 
-def test_a_file_of_something_else_is_left_alone(tmp_path):
-    notes = tmp_path / "notes.txt"
-    notes.write_text("my notes")
-    with pytest.raises(ValueError, match="line 1, is not a result row"):
+@pytest.mark.parametrize("content", ["my notes", '{"person": "a.jpg"}\n'])
+def test_a_file_of_something_else_is_left_alone(tmp_path, content):
+    (notes := tmp_path / "notes.txt").write_text(content)
+    with pytest.raises(ValueError, match="not this command's to replace"):
         run(NORM, "--out", notes)
-    assert notes.read_text() == "my notes"
+    assert notes.read_text() == content
+
+
+def test_two_jobs_do_not_share_a_file(tmp_path):
+    with claimed_file(tmp_path / "rows.jsonl"), pytest.raises(OSError, match="another job"):
+        run(NORM, "--out", tmp_path / "rows.jsonl")

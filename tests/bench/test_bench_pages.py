@@ -31,6 +31,8 @@ def contents(page, marker):
         ('figure case="small"\n  against="eager"', "4.00×"),
         ('figure case="s*" show="saved_bytes/peer" against="eager"', "25%"),
         ('figure case="small" of="eager" show="seconds"', "2 s"),
+        ('figure case="huge" missing="not yet measured"', "not yet measured"),
+        ('figure case="small" missing="not yet measured"', "2.00×"),
         ('figure op="peak" show="measured_gib"', "18.8"),
         ('table op="peak" columns="op|measured_gib:GiB"', "| op | GiB |\n| --- | --- |\n| peak | 18.8 |"),
         (

@@ -8,25 +8,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import diff, merge
-from benchmarks.report import Report
-from mmvto_fast.bench.rows import append_row, newest, read_rows
-from mmvto_fast.bench.tables import formatted, markdown_tables, terminal_table
+from benchmarks.pages import committed_rows
+from benchmarks.report import reporting
+from mmvto_fast.bench.rows import appending_rows, contests, newest, read_rows
+from mmvto_fast.bench.tables import formatted, markdown_tables, speed, terminal_table
 from tests.bench.result_rows import row, write
 
 
 def test_a_file_as_an_editor_saves_it_reads_and_grows(tmp_path):
     path = tmp_path / "rows.jsonl"
     path.write_bytes(f"\ufeff{json.dumps(row())}\r\n\r\n{json.dumps(row('eager'))}".encode())
-    append_row(path, row("flex"))
+    with appending_rows(path) as append:
+        append(row("flex"))
     assert read_rows(path) == [row(), row("eager"), row("flex")]
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"op": "no', "line 2, is not a result row"),
+        ('{"op": "no', "line 2, as a result row"),
         ("[1]", "must be an object"),
-        (json.dumps(row(version=2)), "at version 2"),
+        (json.dumps(row(version=2)), "has version 2"),
         (json.dumps(row(hardware=None)), "names no hardware"),
         (json.dumps(row(seconds=float("nan"))), "seconds must be a positive number"),
     ],
@@ -59,10 +61,39 @@ def test_tables_compare_our_default_with_the_best_peer():
     assert lines[4] == "ours 500 ms 10% 2.00× 1 GiB 1 MiB"
 
 
+def test_our_bare_kernel_and_our_library_backend_are_no_peers():
+    [table] = markdown_tables([row(), row("bare kernel", 0.1), row("ours, library", 0.2), row("eager", 3)]).values()
+    assert table.endswith("| 3.00× |")
+
+
+def test_a_dense_peer_gets_its_best_time_for_every_count_of_garments():
+    rows = [row(name, n, case=f"a, {n} of 3 garments") for n in (1, 2) for name in ("ours", "eager", "flex")]
+    _, two, other = contests([*rows, row("eager", 5, case="b, 2 of 3 garments")]).values()
+    assert {name: each["seconds"] for name, each in two.items()} == {"ours": 2, "eager": 1, "flex": 2}
+    assert other["eager"]["seconds"] == 5
+
+
+@pytest.mark.parametrize(
+    ("seconds", "spread", "text"),
+    [
+        (1.05, 0.1, "1.05× (within noise)"),
+        (0.95, 0.1, "0.95× (within noise)"),
+        (1.2, 0.1, "1.20×"),
+        (1.2, 0.4, "1.20× (within noise)"),
+    ],
+)
+def test_a_ratio_that_the_spreads_swamp_is_marked(seconds, spread, text):
+    assert speed(row(), row("eager", seconds, spread=spread)) == text
+
+
+def test_every_committed_row_has_a_date_and_a_version():
+    assert [each["file"] for each in committed_rows() if not {"date", "version"} <= each.keys()] == []
+
+
 def test_merging_replaces_older_rows_and_keeps_the_rest(tmp_path, monkeypatch):
     (results := tmp_path / "results").mkdir()
     monkeypatch.setattr(merge, "RESULTS", results)
-    fresh, note = row("flex", 3, date="2026-03"), {"op": "peak memory"}
+    fresh, note = row("flex", 3, date="2026-03"), {"op": "peak memory", "hardware": "Chip A"}
     held = write(results / "mine.jsonl", row(), row("eager"), fresh, note)
     run = [row("new", date="2026-02"), row(seconds=2, date="2026-02"), row("flex", date="2026-02")]
     merge.main([write(tmp_path / "run.jsonl", {"part": "build"}, *run)])
@@ -110,10 +141,13 @@ def test_the_exit_status_tells_of_a_regression(tmp_path, capsys):
 
 
 def test_a_report_holds_the_rows_the_tables_and_the_plots_that_apply(tmp_path):
-    rows, report = [row(peak_bytes=1), row("eager", peak_bytes=2), row(op="data")], Report(tmp_path)
-    for each in rows:
-        report.add(each)
-    report.finish(rows)
+    with reporting(tmp_path):
+        pass
+    assert list(tmp_path.iterdir()) == []
+    rows = [row(peak_bytes=1), row("eager", peak_bytes=2), row(op="data")]
+    with reporting(tmp_path) as add:
+        for each in rows:
+            add(each)
     latest = tmp_path / "latest"
     assert {path.name for path in latest.iterdir()} == {"rows.jsonl", "tables.md", "norm-speed.png", "norm-memory.png"}
     assert read_rows(latest / "rows.jsonl") == rows

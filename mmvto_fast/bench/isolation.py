@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 _R = TypeVar("_R")
 
 # Torch imports the last one at its first backward pass, which takes a second.
-_PRELOADED = ["mmvto_fast.doctor.trials", "triton", "torch.fx.experimental.symbolic_shapes"]
+_PRELOADED = ["mmvto_fast.bench.doctor", "triton", "torch.fx.experimental.symbolic_shapes"]
 
 
 class ChildFailedError(RuntimeError):
