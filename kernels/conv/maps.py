@@ -11,8 +11,6 @@ and pixel. The source comes from memory once, and from L2 for the other taps. Th
 registers, and leave a few numbers for each tile and channel, which a small pass merges in a fixed order.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -227,12 +225,14 @@ class _Launch:
         side_in, side_out = (1, 2) if transposed and side == 2 else (side, 1)
         inputs, outputs = source.shape[3], result.shape[3]
         tiles = tiles_for(dtype, source.device, side_out**2 * outputs, inputs, outputs)
+        if side_out == 2:  # offered every register, ptxas takes them all for this short loop, and spills
+            tiles = tiles._replace(maxnreg=None)
         self.operands = whole_windows(source, side_in).to(dtype), weight.permute(0, 2, 3, 1).contiguous()
         self.samples, self.pixels, self.taps, self.channels = samples, height * width, side_out**2, outputs
         self.tile_pixels, self.tiles = tiles.BLOCK_M, triton.cdiv(self.pixels, tiles.BLOCK_M)
         self.grid = (samples * self.tiles * triton.cdiv(self.taps * outputs, tiles.BLOCK_N),)
         self.arguments = samples, self.pixels, height, width, inputs, outputs, side_in, side_out, transposed
-        self.options: dict[str, Any] = tiles._asdict()
+        self.options = tiles._asdict()
 
     def new_partials(self, values: int) -> Tensor:
         shape = self.samples, self.tiles, values, self.taps, self.channels

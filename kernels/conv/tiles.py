@@ -26,19 +26,20 @@ class Tiles(NamedTuple):
     BLOCK_K: int
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None  # without it, ptxas may spill a few bytes to fit one more program on an SM
 
 
 # Starting points, not yet measured on a GPU: the static report shows that they fit registers and shared memory.
 # sm_80's fit in 99 KB, so they serve sm_86, sm_89, sm_120 and any card that is not listed.
-_SIXTEEN_BIT = {80: Tiles(128, 128, 32, 8, 4), 90: Tiles(128, 128, 64, 8, 3), 100: Tiles(128, 128, 64, 8, 3)}
-_FP32 = Tiles(64, 64, 32, 8, 2)  # true fp32 runs without tensor cores
+_SIXTEEN_BIT = {80: Tiles(128, 128, 32, 8, 4, 255), 90: Tiles(128, 128, 64, 8, 3), 100: Tiles(128, 128, 64, 8, 3)}
+_FP32 = Tiles(64, 64, 32, 8, 2, 255)  # true fp32 runs without tensor cores
 
 
 def tiles_for(dtype: torch.dtype, device: torch.device, columns: int, *channels: int) -> Tiles:
     """For operands of `dtype`, a result of `columns` columns, and maps that have these numbers of `channels`."""
     tiles = _FP32 if dtype == torch.float32 else _SIXTEEN_BIT.get(architecture(device) // 10 * 10, _SIXTEEN_BIT[80])
     if any(count % 8 for count in channels):  # read element by element, with an address in registers for each
-        tiles = tiles._replace(BLOCK_M=64, BLOCK_K=min(tiles.BLOCK_K, 32))
+        tiles = tiles._replace(BLOCK_M=64, BLOCK_K=64 // dtype.itemsize)
     return tiles._replace(BLOCK_N=min(tiles.BLOCK_N, max(16, triton.next_power_of_2(columns))))
 
 

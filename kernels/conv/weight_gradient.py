@@ -56,7 +56,7 @@ def conv_weight_gradient(
     first, lane = split * split_pixels, tl.arange(0, BLOCK_K)
     count = tl.minimum(pixels - first, split_pixels).to(split_pixels.dtype)
     row, column = ((first + lane) // width % height).to(height.dtype), ((first + lane) % width).to(width.dtype)
-    row_step, column_step = BLOCK_K // width % height, BLOCK_K % width
+    row_step, column_step = (BLOCK_K // width % height).to(height.dtype), BLOCK_K % width
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     lost = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
