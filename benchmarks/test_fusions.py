@@ -60,9 +60,6 @@ class SelfAttentionCase(HeadNormCase):
 
     op, ordinary = "q/k norm and self-attention", False
 
-    def stored(self, name, values):
-        return values / 8 if name == "log_gain" else values
-
     def leaves(self, inputs, passes):
         return {name: inputs[name] for name in ("packed", "extra")}
 

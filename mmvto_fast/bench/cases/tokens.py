@@ -66,6 +66,10 @@ class HeadNormCase(_TokenCase):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {"packed": self.shape, "extra": (self.shape[0], 6, 2, *self.shape[3:]), "log_gain": self.shape[3:4]}
 
+    def stored(self, name: str, values: Tensor) -> Tensor:
+        """Gains near 1, so that no one head's error stands for all."""
+        return values / 8 if name == "log_gain" else values
+
     def formula(self, *inputs: Tensor) -> Any:
         return split_heads_formula(*inputs)
 
