@@ -69,7 +69,7 @@ endif()
 if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
 elseif(NOT CMAKE_CUDA_ARCHITECTURES)
-  # Machine code serves the later cards of its major version, sm_80's up to sm_89. sm_90's PTX serves any newer card.
+  # Machine code serves the later GPUs of its major version, sm_80's up to sm_89. sm_90's PTX serves any newer GPU.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_architectures)
   foreach(architecture 100 120)

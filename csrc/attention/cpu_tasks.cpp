@@ -136,11 +136,11 @@ void forward_task(const Problem& p, const Task& task, float* memory) {
 
 // sum(dO ∘ O) for one query.
 MMVTO_INLINE float delta_of(const Tokens& grad_out, const Tokens& out, int64_t query) {
-  Floats products = 0;
+  Floats terms = 0;
   for (int64_t channel = 0; channel < out.head_size; channel += kLanes) {
-    products = products + grad_out.read(query, channel) * out.read(query, channel);
+    terms = terms + grad_out.read(query, channel) * out.read(query, channel);
   }
-  return total(products);
+  return total(terms);
 }
 
 // Writes P and dS for a vector of queries, in the forms that the three gradients' matmuls take.

@@ -52,17 +52,19 @@ def sequence(*names):
         min_size=1,
         max_size=2,
     ),
-    layouts=st.tuples(*[st.sampled_from(list(FORMATS))] * 2),
+    formats=st.tuples(*[st.sampled_from(list(FORMATS))] * 2),
 )
-def test_any_sequence_keeps_its_results_and_their_layout(patterns, layouts):
+def test_any_sequence_keeps_its_results_and_their_format(patterns, formats):
     torch.manual_seed(0)
     model = sequence(*(name for norm, act, dropout, conv in patterns for name in (norm, act, *dropout, conv)))
-    assert_twins_agree(*twins(model.to(memory_format=FORMATS[layouts[0]])), randn(2, 8, 13, 11, layout=layouts[1]))
+    assert_twins_agree(
+        *twins(model.to(memory_format=FORMATS[formats[0]])), randn(2, 8, 13, 11, memory_format=formats[1])
+    )
 
 
 @pytest.mark.parametrize("shape", [(5, 8), (2, 8, 9), (2, 8, 4, 5), (2, 8, 3, 4, 5)])
 @pytest.mark.parametrize("names", [("norm",), ("norm", "silu")])
-def test_a_norm_keeps_pytorchs_layout_for_any_rank(shape, names):
+def test_a_norm_keeps_pytorchs_format_for_any_rank(shape, names):
     x = randn(*shape)
     for laid_out in (x, x.movedim(1, -1).contiguous().movedim(-1, 1), x.transpose(0, 1).contiguous().transpose(0, 1)):
         assert_twins_agree(*twins(sequence(*names)), laid_out)
@@ -118,7 +120,9 @@ def test_hooks_see_and_change_what_they_did(index, hooked_first):
     for model in (plain, fused):
         notes = seen[model] = []
         model[index].register_forward_hook(lambda _, args, y, notes=notes: notes.extend((args[0], y)) or y.sin())
-    assert_twins_agree(plain, accelerate(fused) if hooked_first else fused, randn(2, 8, 6, 6, layout="channels_last"))
+    assert_twins_agree(
+        plain, accelerate(fused) if hooked_first else fused, randn(2, 8, 6, 6, memory_format="channels_last")
+    )
     torch.testing.assert_close(seen[fused], seen[plain], check_stride=True)
 
 

@@ -52,12 +52,12 @@ def resnets(model):
 
 
 @every_model
-@pytest.mark.parametrize("layout", t.FORMATS)
+@pytest.mark.parametrize("memory_format", t.FORMATS)
 @pytest.mark.parametrize("training", [True, False])
-def test_outputs_and_gradients_are_the_same(name, layout, training):
+def test_outputs_and_gradients_are_the_same(name, memory_format, training):
     *models, inputs = case(name)
     for model in models:
-        model.train(training).to(memory_format=t.FORMATS[layout])
+        model.train(training).to(memory_format=t.FORMATS[memory_format])
     t.assert_twins_agree(*models, *inputs)
 
 

@@ -112,10 +112,12 @@ def test_kv_concat_attention(backend, tokens):
     assert_computes(module, formula, randn(2, 5, 32), randn(2, tokens, 12))
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_the_res_block_on_its_own(layout):
+@pytest.mark.parametrize("memory_format", ["contiguous", "channels_last"])
+def test_the_res_block_on_its_own(memory_format):
     # In fp64 the block takes its plain path by itself.
-    assert_computes(random(ResBlock(16, 12)), ResBlock.forward, randn(2, 16, 6, 5, layout=layout), randn(2, 12))
+    assert_computes(
+        random(ResBlock(16, 12)), ResBlock.forward, randn(2, 16, 6, 5, memory_format=memory_format), randn(2, 12)
+    )
 
 
 def test_one_context_serves_the_dit_block_on_both_paths():

@@ -31,8 +31,8 @@ def block(mode="scale_shift", **options):
     return resnet.ResnetBlock2D(**{"in_channels": 8, "out_channels": 16, "groups": 2} | MODES[mode] | options)
 
 
-def inputs(mode="scale_shift", layout="contiguous", batch=2, size=(8, 6)):
-    return t.randn(batch, 8, *size, layout=layout), None if mode == "no embedding" else t.randn(batch, 12)
+def inputs(mode="scale_shift", memory_format="contiguous", batch=2, size=(8, 6)):
+    return t.randn(batch, 8, *size, memory_format=memory_format), None if mode == "no embedding" else t.randn(batch, 12)
 
 
 @settings(max_examples=100)
@@ -51,14 +51,14 @@ def inputs(mode="scale_shift", layout="contiguous", batch=2, size=(8, 6)):
         },
     ),
     resampling=st.sampled_from([{}, {}, {"up": True}, {"down": True}]),
-    layouts=st.tuples(*[st.sampled_from(list(t.FORMATS))] * 2),
+    formats=st.tuples(*[st.sampled_from(list(t.FORMATS))] * 2),
     training=st.booleans(),
 )
 @pytest.mark.usefixtures("poisoned_outputs")
-def test_any_block_keeps_its_results_and_their_layout(mode, options, resampling, layouts, training):
+def test_any_block_keeps_its_results_and_their_format(mode, options, resampling, formats, training):
     torch.manual_seed(0)
-    plain, fused = t.twins(block(mode, **options, **resampling).train(training).to(memory_format=t.FORMATS[layouts[0]]))
-    t.assert_twins_agree(plain, fused, *inputs(mode, layouts[1]))
+    plain, fused = t.twins(block(mode, **options, **resampling).train(training).to(memory_format=t.FORMATS[formats[0]]))
+    t.assert_twins_agree(plain, fused, *inputs(mode, formats[1]))
     assert [name for name, p in fused.named_parameters() if p.grad.stride() != p.stride()] == []
     assert t.ops_run(fused, *inputs(mode))["native_group_norm"] == 0
 
@@ -80,15 +80,15 @@ def test_named_backends(backend):
 
 
 @pytest.mark.parametrize("mode", ["default", "scale_shift"])
-@pytest.mark.parametrize("layout", t.FORMATS)
+@pytest.mark.parametrize("memory_format", t.FORMATS)
 @pytest.mark.parametrize("out_channels", [8, 16])
 @pytest.mark.parametrize("autocast", [torch.bfloat16, None], ids=["autocast", "bf16 weights"])
-@pytest.mark.parametrize("size", [(8, 6), (48, 32)], ids=["in its own layout", "large enough to go channels-last"])
-def test_in_bf16_it_is_as_exact_as_pytorch(mode, layout, out_channels, autocast, size):
+@pytest.mark.parametrize("size", [(8, 6), (48, 32)], ids=["in its own format", "large enough to go channels-last"])
+def test_in_bf16_it_is_as_exact_as_pytorch(mode, memory_format, out_channels, autocast, size):
     models = [
         m.to(torch.float32 if autocast else torch.bfloat16) for m in t.twins(block(mode, out_channels=out_channels))
     ]
-    operands = [x.bfloat16() for x in inputs(mode, layout, size=size)]
+    operands = [x.bfloat16() for x in inputs(mode, memory_format, size=size)]
     t.assert_as_exact_as_pytorch(*models, operands, torch.bfloat16, autocast)
 
 
@@ -106,7 +106,7 @@ def test_on_a_cpu_only_a_large_map_has_the_weights_transposed_for_it(size, goes_
 @pytest.mark.parametrize("options", [{}, {"out_channels": 8}, {"up": True}, {"dropout": 0.1}])
 @pytest.mark.parametrize("hooked", ["", "conv1", "conv2", "norm2"])
 @torch.no_grad()
-def test_on_a_card_results_and_hooks_keep_their_dtypes_and_layouts(monkeypatch, options, hooked):
+def test_on_a_card_results_and_hooks_keep_their_dtypes_and_formats(monkeypatch, options, hooked):
     def seen(model, dtype, memory_format):
         kinds = []
         hook = model.get_submodule(hooked).register_forward_hook(lambda _, args, y: kinds.extend((args[0], y)))
@@ -167,7 +167,7 @@ def test_unusual_calls_act_as_they_did():
     for case in ((x, temb[:1]), (x[:1], temb), inputs(batch=0)):
         torch.testing.assert_close(fused(*case), plain(*case))
     torch.testing.assert_close(fused(input_tensor=x, temb=temb).mul_(2), plain(x, temb) * 2)
-    t.assert_twins_agree(*t.twins(block(up=True)), *inputs(layout="channels_last", batch=64))
+    t.assert_twins_agree(*t.twins(block(up=True)), *inputs(memory_format="channels_last", batch=64))
     t.assert_twins_agree(*t.twins(block(non_linearity="mish")), x, temb)
     t.assert_twins_agree(plain.double(), fused.double(), x, temb)
     with pytest.warns(FutureWarning, match="`scale` argument is deprecated"):

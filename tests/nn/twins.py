@@ -20,8 +20,8 @@ def twins(model):
     return model, accelerate(copy.deepcopy(model))
 
 
-def randn(*shape, layout="contiguous"):
-    return torch.randn(shape, device=DEVICE).contiguous(memory_format=FORMATS[layout])
+def randn(*shape, memory_format="contiguous"):
+    return torch.randn(shape, device=DEVICE).contiguous(memory_format=FORMATS[memory_format])
 
 
 def output_of(model, *inputs, autocast=None):
