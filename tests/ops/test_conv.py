@@ -46,6 +46,12 @@ def test_the_stems_and_the_head(backend, inputs, outputs):
     assert_conv_right(backend, "3x3", conv_inputs(backend, "3x3", 1, inputs, outputs, 12, 8, torch.bfloat16, False))
 
 
+@every_backend
+def test_a_down_conv_leaves_out_an_odd_row_and_column(backend):
+    inputs = conv_inputs(backend, "down", 2, 8, 12, 4, 5, torch.float32, False)
+    assert_conv_right(backend, "down", inputs | {"x": inputs["x"][:, :, 1:, 1:]})
+
+
 @own_backends
 @settings(max_examples=12)
 @given(st.sampled_from(list(FORMS)), st.tuples(*(st.integers(1, most) for most in (3, 70, 70, 9, 9))), st.booleans())

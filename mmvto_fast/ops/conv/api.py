@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mmvto_fast.ops.conv import passes
-from mmvto_fast.ops.conv.passes import CONV, Kept
+from mmvto_fast.ops.conv.passes import CONV, Kept, NormThenConv
 from mmvto_fast.ops.conv.reference import conv_formula
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import distinct, first_derivative_only, inputs_of
@@ -86,8 +87,8 @@ class NormConv(torch.autograd.Function):
         norm: Norm,
         conv: Conv,
     ) -> Tensor:
-        parameters = weight, bias, scale, shift, pre_bias
-        y, _, kept = passes.norm_conv_forward(norm, conv, x, moments, parameters, conv_weight, conv_bias, residual)
+        parameters = NormParameters(weight, bias, scale, shift, pre_bias)
+        y, _, kept = NormThenConv(norm, parameters, conv, conv_weight).forward(x, moments, conv_bias, residual)
         ctx.save_for_backward(x, conv_weight, *kept, *parameters)
         ctx.norm, ctx.conv = norm, conv
         return y
@@ -97,10 +98,14 @@ class NormConv(torch.autograd.Function):
         first_derivative_only("norm_conv")
         x, conv_weight, coefficients, activated, prepared, *parameters = ctx.saved_tensors
         needs, operand = _NormConvInputs(*ctx.needs_input_grad), passes.as_operand(ctx.conv, grad_y)
-        grad_x, grads, grad_conv_weight = passes.norm_conv_backward(
-            *(ctx.norm, ctx.conv, x, parameters, conv_weight, Kept(coefficients, activated, prepared), operand),
+        grad_x, grads, grad_conv_weight = NormThenConv(
+            ctx.norm, NormParameters(*parameters), ctx.conv, conv_weight
+        ).backward(
+            x,
+            Kept(coefficients, activated, prepared),
+            operand,
             needs_x=needs.x,
-            needs_parameters=(needs.weight, needs.bias, needs.scale, needs.shift, needs.pre_bias),
+            needs=(needs.weight, needs.bias, needs.scale, needs.shift, needs.pre_bias),
             needs_weight=needs.conv_weight,
         )
         grad_conv_bias = passes.bias_gradient(ctx.conv, operand) if needs.conv_bias else None
@@ -132,6 +137,8 @@ class Convolution(torch.autograd.Function):
         needs_x, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
         operand = passes.as_operand(conv, grad_y)
         grad_x = passes.input_gradient(conv, operand, weight, prepared) if needs_x else None
+        if conv.form == "down" and grad_x is not None and grad_x.shape != x.shape:  # an odd row or column was not read
+            grad_x = F.pad(grad_x, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
         grad_weight = passes.weight_gradient(conv, operand, x, weight) if needs_weight else None
         grad_bias = passes.bias_gradient(conv, operand) if needs_bias else None
         return grad_x, grad_weight, grad_bias, grad_y if needs_residual else None, None

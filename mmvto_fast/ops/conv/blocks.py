@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.conv import passes
-from mmvto_fast.ops.conv.passes import Kept
+from mmvto_fast.ops.conv.passes import Kept, NormThenConv
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import first_derivative_only, inputs_of
 from mmvto_fast.ops.norm.api import Norm, NormParameters
@@ -16,9 +16,10 @@ from mmvto_fast.ops.torch_internals import release_saved_tensors
 
 class Stem(NamedTuple):
     conv: Conv
-    draw: Callable[
-        [Tensor, Tensor | None, torch.dtype], Tensor
-    ]  # the conv's input, which starts with the image's channels
+    draw: Callable[[Tensor, Tensor | None, torch.dtype], Tensor]  # from image and pose to the conv's input
+
+    def run(self, image: Tensor, pose: Tensor | None, weight: Tensor) -> Tensor:
+        return passes.convolve(self.conv, self.draw(image, pose, self.conv.dtype), weight)[0]
 
 
 class StemConv(torch.autograd.Function):
@@ -57,6 +58,12 @@ class Block(NamedTuple):
     stem: Stem | None = None  # x is this stem's result: the backward pass runs the stem again instead of keeping x
     keeps_hidden: bool = True  # or else the backward pass runs the first conv again; it never reruns the second
 
+    def halves(
+        self, norm1: NormParameters, conv1_weight: Tensor, norm2: NormParameters, conv2_weight: Tensor
+    ) -> tuple[NormThenConv, NormThenConv]:
+        first = NormThenConv(self.norm1, norm1, self.conv1, conv1_weight)
+        return first, NormThenConv(self.norm2, norm2, self.conv2, conv2_weight)
+
 
 class ResBlock(torch.autograd.Function):
     """hidden = conv1(silu(norm1(x + x_bias)))
@@ -87,26 +94,23 @@ class ResBlock(torch.autograd.Function):
         stem_weight: Tensor | None,
         block: Block,
     ) -> tuple[Tensor, Tensor | None]:
-        first = NormParameters(norm1_weight, norm1_bias, pre_bias=x_bias)
-        second = NormParameters(norm2_weight, norm2_bias, scale, shift, hidden_bias)
-        hidden, hidden_moments, kept1 = passes.norm_conv_forward(
-            block.norm1, block.conv1, x, moments, first, conv1_weight, wants_moments=True
-        )
+        norm1 = NormParameters(norm1_weight, norm1_bias, pre_bias=x_bias)
+        norm2 = NormParameters(norm2_weight, norm2_bias, scale, shift, hidden_bias)
+        first, second = block.halves(norm1, conv1_weight, norm2, conv2_weight)
+        hidden, hidden_moments, kept1 = first.forward(x, moments, wants_moments=True)
         residual = x if block.shortcut is None else passes.convolve(block.shortcut, x, shortcut_weight)[0]
-        y, y_moments, kept2 = passes.norm_conv_forward(
-            block.norm2, block.conv2, hidden, hidden_moments, second, conv2_weight, y_bias, residual, wants_moments=True
-        )
+        y, y_moments, kept2 = second.forward(hidden, hidden_moments, y_bias, residual, wants_moments=True)
         ctx.save_for_backward(
-            *(x if block.stem is None else None, image, pose, stem_weight),
+            x if block.stem is None else None, image, pose, stem_weight,
             *((hidden, None, *kept1) if block.keeps_hidden else (None, moments, *Kept())),
-            *(*kept2, conv1_weight, conv2_weight, shortcut_weight),
-            *(norm1_weight, norm1_bias, x_bias, *second),
-        )
+            *kept2, conv1_weight, conv2_weight, shortcut_weight,
+            norm1_weight, norm1_bias, x_bias, *norm2,
+        )  # fmt: skip
         ctx.block = block
         return y, passes.without_gradient(ctx, y_moments)
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad_y: Tensor | None, _: Any) -> tuple[Any, ...]:
         first_derivative_only("the fused model")
         if grad_y is None:
             return tuple(_Inputs())
@@ -114,45 +118,37 @@ class ResBlock(torch.autograd.Function):
             x, image, pose, stem_weight,
             hidden, moments, coefficients1, activated1, prepared1,
             coefficients2, activated2, prepared2, conv1_weight, conv2_weight, shortcut_weight,
-            norm1_weight, norm1_bias, x_bias, *second,
+            norm1_weight, norm1_bias, x_bias, *norm2,
         ) = ctx.saved_tensors  # fmt: skip
         release_saved_tensors(ctx)
         block, needs = ctx.block, _Inputs(*ctx.needs_input_grad)
-        first = NormParameters(norm1_weight, norm1_bias, pre_bias=x_bias)
+        norm1 = NormParameters(norm1_weight, norm1_bias, pre_bias=x_bias)
+        first, second = block.halves(norm1, conv1_weight, NormParameters(*norm2), conv2_weight)
         kept1, operand = Kept(coefficients1, activated1, prepared1), passes.as_operand(block.conv2, grad_y)
-
-        def rebuilt_x() -> Tensor:
-            return passes.convolve(block.stem.conv, block.stem.draw(image, pose, block.stem.conv.dtype), stem_weight)[0]
-
         if hidden is None:
-            x = rebuilt_x() if x is None else x
-            hidden, _, kept1 = passes.norm_conv_forward(block.norm1, block.conv1, x, moments, first, conv1_weight)
-        grad_hidden, grads2, grad_conv2 = passes.norm_conv_backward(
-            *(
-                block.norm2,
-                block.conv2,
-                hidden,
-                second,
-                conv2_weight,
-                Kept(coefficients2, activated2, prepared2),
-                operand,
-            ),
+            x = block.stem.run(image, pose, stem_weight) if x is None else x
+            hidden, _, kept1 = first.forward(x, moments)
+        grad_hidden, grads2, grad_conv2 = second.backward(
+            hidden,
+            Kept(coefficients2, activated2, prepared2),
+            operand,
             needs_x=True,
-            needs_parameters=(needs.norm2_weight, needs.norm2_bias, needs.scale, needs.shift, needs.hidden_bias),
+            needs=(needs.norm2_weight, needs.norm2_bias, needs.scale, needs.shift, needs.hidden_bias),
             needs_weight=needs.conv2_weight,
         )
         del hidden, activated2
-        x = rebuilt_x() if x is None else x
-        grad_residual = grad_y
+        x = block.stem.run(image, pose, stem_weight) if x is None else x
+        grad_residual, grad_shortcut = grad_y, None
         if block.shortcut is not None and needs.x:
             grad_residual = passes.input_gradient(block.shortcut, operand, shortcut_weight)
-        grad_shortcut = (
-            passes.weight_gradient(block.shortcut, operand, x, shortcut_weight) if needs.shortcut_weight else None
-        )
-        grad_x, grads1, grad_conv1 = passes.norm_conv_backward(
-            *(block.norm1, block.conv1, x, first, conv1_weight, kept1, passes.as_operand(block.conv1, grad_hidden)),  # type: ignore[arg-type]
+        if needs.shortcut_weight:
+            grad_shortcut = passes.weight_gradient(block.shortcut, operand, x, shortcut_weight)
+        grad_x, grads1, grad_conv1 = first.backward(
+            x,
+            kept1,
+            passes.as_operand(block.conv1, grad_hidden),
             needs_x=needs.x,
-            needs_parameters=(needs.norm1_weight, needs.norm1_bias, False, False, needs.x_bias),
+            needs=(needs.norm1_weight, needs.norm1_bias, False, False, needs.x_bias),
             needs_weight=needs.conv1_weight,
             grad_residual=grad_residual,  # the norm's backward kernel adds it, which saves two passes
         )

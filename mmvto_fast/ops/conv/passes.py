@@ -149,61 +149,67 @@ def bias_gradient(conv: Conv, grad_y: Tensor) -> Tensor:
     return grad_y.flatten(0, -2).sum(0) if conv.form == "linear" else grad_y.sum((0, 2, 3))
 
 
-def norm_conv_forward(
-    norm: Norm,
-    conv: Conv,
-    x: Tensor,
-    moments: Tensor | None,
-    parameters: Sequence[Any],
-    weight: Tensor,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    wants_moments: bool = False,
-) -> tuple[Tensor, Tensor | None, Kept]:
-    """`convolve` on the norm of x, whose `moments` may be known."""
-    applies_norm = CONV.backends[conv.backend].applies_norm
-    activated, coefficients = norm_forward(x, *parameters, moments, *norm, not applies_norm)  # type: ignore[call-arg]
-    source = x if applies_norm else activated.to(conv.dtype)
-    y, y_moments, prepared = convolve(
-        conv, source, weight, bias, residual, wants_moments, coefficients if applies_norm else None
-    )
-    return y, y_moments, Kept(coefficients, source if conv.keeps_operands and not applies_norm else None, prepared)
+class NormThenConv(NamedTuple):
+    """`convolve` on the SiLU of a norm."""
 
+    norm: Norm
+    parameters: NormParameters
+    conv: Conv
+    weight: Tensor
 
-def norm_conv_backward(
-    norm: Norm,
-    conv: Conv,
-    x: Tensor,
-    parameters: Sequence[Any],
-    weight: Tensor,
-    kept: Kept,
-    grad_y: Tensor,
-    needs_x: bool,
-    needs_parameters: Sequence[bool],
-    needs_weight: bool,
-    grad_residual: Tensor | None = None,
-) -> tuple[Tensor | None, NormParameters, Tensor | None]:
-    """The gradients of x, plus `grad_residual`; of the norm's parameters; and of the conv's weight.
+    def forward(
+        self,
+        x: Tensor,
+        moments: Tensor | None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        wants_moments: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Kept]:
+        """x's `moments` may be known."""
+        conv, applies_norm = self.conv, CONV.backends[self.conv.backend].applies_norm
+        activated, coefficients = norm_forward(x, *self.parameters, moments, *self.norm, not applies_norm)
+        if applies_norm:
+            y, y_moments, prepared = convolve(conv, x, self.weight, bias, residual, wants_moments, coefficients)
+            return y, y_moments, Kept(coefficients, None, prepared)
+        activated = activated.to(conv.dtype)
+        y, y_moments, prepared = convolve(conv, activated, self.weight, bias, residual, wants_moments)
+        return y, y_moments, Kept(coefficients, activated if conv.keeps_operands else None, prepared)
 
-    The weight's comes last: a kernel on the way has x in hand, and writes the conv's input again for it.
-    """
-    backend, coefficients = CONV.backends[conv.backend], kept.coefficients
-    rebuild = needs_weight and kept.activated is None and not backend.applies_norm
-    prepared = backend.prepare(conv, weight) if kept.prepared is None else kept.prepared
-    grad, sums, from_conv = backend.input_gradient(conv, grad_y, prepared, x, coefficients, rebuild)
-    grad_x, grads, from_norm = norm_gradients(
-        *(norm, x, parameters, coefficients, grad, needs_x, needs_parameters),
-        grad_residual=grad_residual,
-        sums=sums,
-        rebuild=rebuild and from_conv is None,
-    )
-    del grad, prepared
-    if not needs_weight:
-        return grad_x, grads, None
-    if backend.applies_norm:
-        return grad_x, grads, backend.weight_gradient(conv, grad_y, x, coefficients, weight)
-    [activated] = [one for one in (kept.activated, from_conv, from_norm) if one is not None]
-    return grad_x, grads, weight_gradient(conv, grad_y, activated, weight)
+    def backward(
+        self,
+        x: Tensor,
+        kept: Kept,
+        grad_y: Tensor,
+        *,
+        needs_x: bool,
+        needs: Sequence[bool],
+        needs_weight: bool,
+        grad_residual: Tensor | None = None,
+    ) -> tuple[Any, NormParameters, Tensor | None]:
+        """The gradients of x, plus `grad_residual`; of the norm's parameters, as it `needs` them; and of the weight.
+
+        The weight's comes last: a kernel on the way has x in hand, and writes the conv's input again for it.
+        """
+        conv, weight, backend, coefficients = (
+            self.conv,
+            self.weight,
+            CONV.backends[self.conv.backend],
+            kept.coefficients,
+        )
+        rebuild = needs_weight and kept.activated is None and not backend.applies_norm
+        prepared = backend.prepare(conv, weight) if kept.prepared is None else kept.prepared
+        grad, sums, from_conv = backend.input_gradient(conv, grad_y, prepared, x, coefficients, rebuild)
+        operands = self.norm, x, self.parameters, coefficients, grad
+        grad_x, grads, from_norm = norm_gradients(
+            *operands, needs_x, needs, grad_residual=grad_residual, sums=sums, rebuild=rebuild and from_conv is None
+        )
+        del operands, grad, prepared
+        if not needs_weight:
+            return grad_x, grads, None
+        if backend.applies_norm:
+            return grad_x, grads, backend.weight_gradient(conv, grad_y, x, coefficients, weight)
+        [activated] = [one for one in (kept.activated, from_conv, from_norm) if one is not None]
+        return grad_x, grads, weight_gradient(conv, grad_y, activated, weight)
 
 
 def _check_operands(form: str, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
