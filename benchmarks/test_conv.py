@@ -9,7 +9,8 @@ from mmvto_fast.bench.cases import ConvCase, NormConvCase
 from mmvto_fast.bench.cases.conv import GRADIENT_PASSES
 from mmvto_fast.bench.check import BOTH, FORWARD
 from mmvto_fast.bench.timing import median_seconds
-from mmvto_fast.ops.native import DTYPE_CODES, C
+from mmvto_fast.ops.native import C
+from mmvto_fast.ops.tensors import DTYPE_CODES
 
 
 @functools.cache

@@ -21,8 +21,9 @@ void use_instruction_set(const std::string& name);
 // The build names each copy of a table of functions after its instruction set. This is the active copy.
 #define MMVTO_IF_ACTIVE(table, set) mmvto::active_instruction_set() == mmvto::InstructionSet::set ? table##_##set
 #if defined(MMVTO_AVX512_BF16)
-#define MMVTO_ACTIVE(table) \
-  (MMVTO_IF_ACTIVE(table, avx512_bf16) : MMVTO_IF_ACTIVE(table, avx512) : MMVTO_IF_ACTIVE(table, avx2) : table##_baseline)
+#define MMVTO_ACTIVE(table)                                                                      \
+  (MMVTO_IF_ACTIVE(table, avx512_bf16) : MMVTO_IF_ACTIVE(table, avx512) : MMVTO_IF_ACTIVE(table, \
+                                                                                          avx2) : table##_baseline)
 #elif defined(__x86_64__)
 #define MMVTO_ACTIVE(table) (MMVTO_IF_ACTIVE(table, avx512) : MMVTO_IF_ACTIVE(table, avx2) : table##_baseline)
 #else

@@ -101,21 +101,32 @@ struct Runs {
   int64_t words, count = 1, stride = 0;
 };
 
-template <class Terms, int Rows, int Registers>
-void multiply_patch(const Matrix& c, const Matrix& a, const Matrix& b, const Runs& runs, Result how) {
+// What a patch does beside each word of its sum. A conv fetches memory there.
+struct Nothing {
+  MMVTO_INLINE void operator()() {}
+};
+
+template <class Terms, int Rows, int Registers, class Meanwhile>
+void multiply_patch(const Matrix& c, const Matrix& a, const Matrix& b, const Runs& runs, Result how, Meanwhile& state) {
+  Meanwhile meanwhile = state;
   Register sums[Rows][Registers] = {};
   const float* right = b.data;
   for (int64_t run = 0; run < runs.count; ++run) {
-    const float* left = a.data + run * runs.stride;
-    for (int64_t word = 0; word < runs.words; ++word, left += a.column_stride, right += b.row_stride) {
+    // Six rows share a pointer. With an offset for each of twelve, the loop would run out of integer registers.
+    const float *upper = a.data + run * runs.stride, *lower = Rows > 6 ? upper + 6 * a.row_stride : upper;
+    if constexpr (Rows > 6) asm("" : "+r"(lower));
+    for (int64_t word = runs.words; word > 0; --word) {
+      meanwhile();
 #pragma GCC unroll 24
       for (int i = 0; i < Rows * Registers; ++i) {
         Register& sum = sums[i / Registers][i % Registers];
         const Register words = reinterpret_cast<const Register*>(right)[i % Registers];
-        sum = Terms::multiply_add(sum, left[i / Registers * a.row_stride], words);
+        sum = Terms::multiply_add(sum, (i / Registers < 6 ? upper : lower)[i / Registers % 6 * a.row_stride], words);
       }
+      upper += a.column_stride, lower += a.column_stride, right += b.row_stride;
     }
   }
+  state = meanwhile;
   const Matrix to = c;  // a store might alias the argument
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * Registers; ++i) {
@@ -124,37 +135,43 @@ void multiply_patch(const Matrix& c, const Matrix& a, const Matrix& b, const Run
   }
 }
 
-using Patch = void (*)(const Matrix&, const Matrix&, const Matrix&, const Runs&, Result);
-
-template <class Terms, int Registers, int... Row>
-MMVTO_INLINE Patch patch_of(int rows, std::integer_sequence<int, Row...>) {
-  static constexpr Patch kPatches[] = {multiply_patch<Terms, Row + 1, Registers>...};
+template <class Terms, int Registers, class Meanwhile, int... Row>
+MMVTO_INLINE auto patch_of(int rows, std::integer_sequence<int, Row...>) {
+  static constexpr decltype(&multiply_patch<Terms, 1, Registers, Meanwhile>) kPatches[] = {
+      multiply_patch<Terms, Row + 1, Registers, Meanwhile>...};
   return kPatches[rows - 1];
 }
 
 // The rows are shared evenly among the patches, because a short patch waits for its own sums.
-template <class Terms, int Registers = kPatchRegisters, class Between>
+template <class Terms, int Registers = kPatchRegisters, class Meanwhile>
 MMVTO_INLINE void multiply_strip(const Matrix& c, const Matrix& a, const Matrix& b, int rows, int registers,
-                                 const Runs& runs, Result how, Between& between) {
+                                 const Runs& runs, Result how, Meanwhile& meanwhile) {
   if constexpr (Registers > 1) {
-    if (registers < Registers) return multiply_strip<Terms, Registers - 1>(c, a, b, rows, registers, runs, how, between);
+    if (registers < Registers)
+      return multiply_strip<Terms, Registers - 1>(c, a, b, rows, registers, runs, how, meanwhile);
   }
   constexpr int kMost = most_patch_rows(Registers);
   for (int row = 0, patches = int(ceil_div(rows, kMost)); patches > 0; --patches) {
     const int count = (rows - row + patches - 1) / patches;
-    between(count);
-    patch_of<Terms, Registers>(count, std::make_integer_sequence<int, kMost>{})(c.from(row), a.from(row), b, runs, how);
+    const auto patch = patch_of<Terms, Registers, Meanwhile>(count, std::make_integer_sequence<int, kMost>{});
+    patch(c.from(row), a.from(row), b, runs, how, meanwhile);
     row += count;
   }
 }
 
+// How many patches `multiply` cuts so many rows of one panel into.
+MMVTO_INLINE int64_t patches_in(int64_t rows, int64_t columns) {
+  return ceil_div(rows, most_patch_rows(int(ceil_div(columns, kRegisterLanes))));
+}
+
 // c = a · b, or c += a · b. a's words are broadcast, so it may be transposed for free. The rows of b and c are aligned,
-// and have room for `columns` rounded up to whole registers. `between(rows)` is called before each patch.
-template <class Terms, class Between>
-void multiply(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns, Runs runs, Result how, Between&& between) {
+// and have room for `columns` rounded up to whole registers.
+template <class Terms, class Meanwhile>
+void multiply(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns, Runs runs, Result how,
+              Meanwhile&& meanwhile) {
   for (int64_t lane = 0; lane < columns; lane += kPatchLanes) {
     const int registers = int(ceil_div(lesser(columns - lane, kPatchLanes), kRegisterLanes));
-    multiply_strip<Terms>(c.from(0, lane), a, b.from(0, lane), int(rows), registers, runs, how, between);
+    multiply_strip<Terms>(c.from(0, lane), a, b.from(0, lane), int(rows), registers, runs, how, meanwhile);
   }
 }
 

@@ -18,7 +18,10 @@ namespace mmvto {
 namespace {  // each instruction set keeps its own copy
 
 #if defined(__AVX512F__)
-constexpr int kRegisterLanes = 16, kRegisters = 2;
+#ifndef MMVTO_AVX512_REGISTERS  // a kernel with few live values may ask for more
+#define MMVTO_AVX512_REGISTERS 2
+#endif
+constexpr int kRegisterLanes = 16, kRegisters = MMVTO_AVX512_REGISTERS;
 #elif defined(__AVX2__)
 constexpr int kRegisterLanes = 8, kRegisters = 4;
 #else
@@ -189,8 +192,8 @@ MMVTO_INLINE Floats by_register(Make make) {
   return result;
 }
 
-#define MMVTO_OPERATOR(op)                                                      \
-  MMVTO_INLINE Floats operator op(const Floats& a, const Floats& b) {           \
+#define MMVTO_OPERATOR(op)                                                        \
+  MMVTO_INLINE Floats operator op(const Floats& a, const Floats& b) {             \
     return by_register([&](int i) MMVTO_BODY { return a.part[i] op b.part[i]; }); \
   }
 MMVTO_OPERATOR(+)
@@ -252,7 +255,8 @@ MMVTO_INLINE float total(const Floats& values) {
 // Minimax fits of 2^f on [-0.5, 0.5], with relative errors of 1e-7 and, for results that are rounded to 4e-3, of 1e-4.
 template <class T>
 MMVTO_INLINE Floats exp2_near_zero(const Floats& f, T) {
-  return ((((0.00132647352f * f + 0.00967151753f) * f + 0.0555073377f) * f + 0.24022242f) * f + 0.693146978f) * f + 1.0f;
+  return ((((0.00132647352f * f + 0.00967151753f) * f + 0.0555073377f) * f + 0.24022242f) * f + 0.693146978f) * f +
+         1.0f;
 }
 MMVTO_INLINE Floats exp2_near_zero(const Floats& f, BFloat16) {
   return ((0.0550087441f * f + 0.242211129f) * f + 0.693282966f) * f + 1.0f;
@@ -274,11 +278,21 @@ MMVTO_INLINE Floats exp2_up_to_one(const Floats& exponent) {
 // 1 / (1 + 2^t) with t = -z * log2(e) = n + f: a polynomial gives 2^f, and n goes into the exponent's bits.
 template <class T>
 MMVTO_INLINE Floats sigmoid(const Floats& z) {
+#ifdef __AVX512DQ__
+  if constexpr (std::is_same_v<T, BFloat16>) {  // a 14-bit reciprocal is enough, and nothing needs clamping
+    const Floats t = z * -kLog2E,
+                 f = by_register([&](int i) MMVTO_BODY { return Register(_mm512_reduce_ps(t.part[i], 0)); });
+    const Floats fraction = exp2_near_zero(f, T{}), n = t - f;
+    const Floats power =
+        by_register([&](int i) MMVTO_BODY { return Register(_mm512_scalef_ps(fraction.part[i], n.part[i])); });
+    return by_register([&](int i) MMVTO_BODY { return Register(_mm512_rcp14_ps(1.0f + power.part[i])); });
+  }
+#endif
   const Floats t = by_register([&](int i) MMVTO_BODY { return clamp(z.part[i] * -kLog2E, kMostExponent); });
   const Floats shifted = t + kRounder, f = t - (shifted - kRounder);
   const Floats fraction = exp2_near_zero(f, T{});
-  const Floats power = by_register(
-      [&](int i) MMVTO_BODY { return Register(Words(fraction.part[i]) + (Words(shifted.part[i]) << 23)); });
+  const Floats power =
+      by_register([&](int i) MMVTO_BODY { return Register(Words(fraction.part[i]) + (Words(shifted.part[i]) << 23)); });
   return 1.0f / (1.0f + power);
 }
 

@@ -17,7 +17,7 @@ static_assert(kTileQueries % kLanes == 0 && kBlockKeys % 2 == 0);
 // Over `terms`, and on whole vectors of columns, which the softmax reads.
 template <class Terms, Result How>
 void multiply(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns, int64_t terms) {
-  mmvto::multiply<Terms>(c, a, b, rows, round_up(columns, kLanes), {ceil_div(terms, Terms::kDepth)}, How, [](int) {});
+  mmvto::multiply<Terms>(c, a, b, rows, round_up(columns, kLanes), {ceil_div(terms, Terms::kDepth)}, How, Nothing{});
 }
 
 // What both passes hold. A matrix with a lane for each query has `channels`, `words` or 1 rows for each tile.

@@ -35,9 +35,17 @@ inline Convolution make_convolution(const ConvolutionArgument& problem) {
   Weight weight = make_weight(given);
   if (transposed) std::swap(weight.output_stride, weight.input_stride);
   const int size = int(std::get<2>(given)[2]), spread = transposed && size == 2 ? 2 : 1;
-  return {DType(dtype),      {size / spread},   spread, transposed && size == 3,
-          make_map(maps[0]), make_map(maps[1]), weight, reinterpret_cast<float*>(bias),
-          make_map(maps[2]), make_map(maps[3]), reinterpret_cast<float*>(statistics)};
+  return {DType(dtype),
+          {size / spread},
+          spread,
+          transposed && size == 3,
+          make_map(maps[0]),
+          make_map(maps[1]),
+          weight,
+          reinterpret_cast<float*>(bias),
+          make_map(maps[2]),
+          make_map(maps[3]),
+          reinterpret_cast<float*>(statistics)};
 }
 
 inline WeightGradient make_weight_gradient(const WeightGradientArgument& problem) {

@@ -16,6 +16,13 @@ namespace {
 
 constexpr double kLeastThreadMultiplies = 5e5;  // less than this is not worth waking a thread for
 
+// A tile's packed input stays in the L2 cache, but the tile has enough pixels to repay reading the whole weight.
+constexpr int64_t kTileWords = 1 << 16, kLeastTilePixels = 256, kMostTilePixels = 2048;
+constexpr int64_t kWideTilePixels = 512;  // where each tile reads the weight, or its gradient's sums, from memory
+constexpr int64_t kRowPixels = 48;        // a row up to this long is never cut
+// A block's sums stay in the cache. A narrower one would pack, and activate, the same pixels more often.
+constexpr int64_t kBlockInputs = 128, kBlockOutputs = 256;
+
 const Tasks& active_tasks() { return MMVTO_ACTIVE(conv_tasks); }
 
 // The size of the fewest equal pieces of at most `most`, in whole units.
@@ -38,12 +45,20 @@ int threads_for(const Tiling& tiling, int64_t weights, int most) {
   return int(std::clamp<double>(multiplies / kLeastThreadMultiplies, 1, most));
 }
 
-// A 1×1 conv sees each sample as one long row.
-void flatten(Map& map) { map.width *= map.height, map.height = 1; }
+// A 1×1 conv may cut a sample's pixels into rows anywhere. Short rows let the next be fetched while one is multiplied.
+void reshape(std::initializer_list<Map*> maps) {
+  const int64_t pixels = (*maps.begin())->height * (*maps.begin())->width;
+  int64_t width = kRowPixels;
+  while (pixels % width) --width;
+  for (Map* map : maps) map->width = width >= kRowPixels / 3 ? width : pixels, map->height = pixels / map->width;
+}
 
-Tiling tile_up(const Map& grid, int spread, int64_t most_pixels, int64_t most_width) {
+Tiling tile_up(const Map& grid, int spread, int64_t most_pixels) {
   const int64_t height = grid.height / spread, width = grid.width / spread;
-  const int64_t tile_width = even_size(width, height == 1 ? std::min<int64_t>(most_pixels, 256) : most_width);
+  const int64_t most_width = height == 1           ? kLeastTilePixels
+                             : width <= kRowPixels ? width
+                                                   : std::max<int64_t>(32, most_pixels / 16);
+  const int64_t tile_width = even_size(width, most_width);
   return {grid.samples, height, width, even_size(height, most_pixels / tile_width), tile_width};
 }
 
@@ -71,18 +86,22 @@ void write_statistics(const Convolution& p, const Tiling& tiling, double* sums) 
 
 void convolve(const Convolution& problem, int most_threads, const Allocate& allocate) {
   Convolution p = problem;
-  if (p.weight.taps == 1) flatten(p.in), flatten(p.out), flatten(p.residual), flatten(p.x);
+  if (p.weight.taps == 1) reshape({&p.in, &p.out, &p.residual, &p.x});
   const Tasks& tasks = active_tasks();
   const Operands operands = tasks.operands(p.dtype);
 
-  // A tile's input stays in the L2 cache, but it has enough pixels to repay reading the whole weight.
+  // On a small map, reading a wide weight takes a good part of the matmuls' time. Each task then packs its own share as
+  // it goes, which hides the reading.
+  const bool is_small = p.out.samples * p.out.height * p.out.width <= 2 * kWideTilePixels;
+  const bool packs_first = !is_small || p.spread == 2 || p.out.channels < 4 * operands.panel_lanes;
   const int64_t pixel_words = ceil_div(p.in.channels, operands.depth) * p.window.stride() * p.window.stride();
-  const int64_t pixels = std::clamp<int64_t>(KNOB("TILE_WORDS", 65536) / pixel_words, KNOB("LEAST_PIXELS", 256), KNOB("MOST_PIXELS", 2048));
-  const Tiling tiling = tile_up(p.out, p.spread, pixels, std::max<int64_t>(KNOB("WIDTH", 32), pixels / 16));
+  const int64_t pixels =
+      packs_first ? std::clamp(kTileWords / pixel_words, kLeastTilePixels, kMostTilePixels) : kWideTilePixels;
+  const Tiling tiling = tile_up(p.out, p.spread, pixels);
   const int threads = threads_for(tiling, p.in.channels * p.out.channels * p.weight.taps, most_threads);
   const int64_t parts = std::min(parts_for(tiling.count(), threads), ceil_div(p.out.channels, operands.panel_lanes));
 
-  const int64_t packed_floats = tasks.pack_weight(p, 0, nullptr);
+  const int64_t packed_floats = packs_first ? tasks.pack_weight(p, 0, nullptr) : 0;
   const int64_t scratch_floats = tasks.convolve(p, tiling, {}, {}, nullptr, nullptr, nullptr);
   float* packed = reinterpret_cast<float*>(allocate(packed_floats + threads * scratch_floats));
   std::vector<double> sums(p.statistics ? tiling.count() * 2 * p.out.channels : 0);
@@ -90,15 +109,15 @@ void convolve(const Convolution& problem, int most_threads, const Allocate& allo
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for schedule(dynamic)
-    for (int64_t strip = 0; strip < ceil_div(outermost, operands.register_lanes); ++strip) {
+    for (int64_t strip = 0; strip < (packs_first ? ceil_div(outermost, operands.register_lanes) : 0); ++strip) {
       tasks.pack_weight(p, strip, packed);
     }
     float* scratch = packed + packed_floats + omp_get_thread_num() * scratch_floats;
-#pragma omp for schedule(dynamic) nowait
+#pragma omp for schedule(guided) nowait
     for (int64_t task = 0; task < tiling.count() * parts; ++task) {
       const Range outputs = share_of(p.out.channels, task % parts, parts, operands.panel_lanes);
       double* own = p.statistics ? sums.data() + task / parts * 2 * p.out.channels : nullptr;
-      tasks.convolve(p, tiling, tiling[task / parts], outputs, packed, own, scratch);
+      tasks.convolve(p, tiling, tiling[task / parts], outputs, packs_first ? packed : nullptr, own, scratch);
     }
   }
   if (p.statistics) write_statistics(p, tiling, sums.data());
@@ -106,12 +125,12 @@ void convolve(const Convolution& problem, int most_threads, const Allocate& allo
 
 void weight_gradient(const WeightGradient& problem, int most_threads, const Allocate& allocate) {
   WeightGradient p = problem;
-  if (p.grad.taps == 1) flatten(p.in), flatten(p.grad_out);
+  if (p.grad.taps == 1) reshape({&p.in, &p.grad_out});
   const Tasks& tasks = active_tasks();
   const Operands operands = tasks.operands(p.dtype);
 
   // A word holds one pixel from each of `depth` tiles, so their count is best a multiple of that.
-  Tiling tiling = tile_up(p.grad_out, 1, KNOB("G_PIXELS", 512) / p.window.stride(), KNOB("G_WIDTH", 32));
+  Tiling tiling = tile_up(p.grad_out, 1, kWideTilePixels / p.window.stride());
   if (tiling.count() % operands.depth) {
     const int64_t extent = tiling.height > 1 ? tiling.height : tiling.width;
     int64_t& size = tiling.height > 1 ? tiling.tile_height : tiling.tile_width;
@@ -119,10 +138,9 @@ void weight_gradient(const WeightGradient& problem, int most_threads, const Allo
   }
   const int64_t groups = ceil_div(tiling.count(), operands.depth);
 
-  // A block's sums stay in the cache. A narrower one would pack, and activate, the same pixels more often.
-  const int64_t widening = p.grad.taps == 1 ? KNOB("G_WIDEN", 2) : 1;
-  const int64_t inputs = even_size(p.in.channels, KNOB("G_IN", 128) * widening, operands.register_lanes);
-  const int64_t outputs = even_size(p.grad_out.channels, KNOB("G_OUT", 256) * widening, operands.panel_lanes);
+  const int64_t widening = p.grad.taps == 1 ? 4 : 1;
+  const int64_t inputs = even_size(p.in.channels, kBlockInputs * widening, operands.register_lanes);
+  const int64_t outputs = even_size(p.grad_out.channels, kBlockOutputs * widening, operands.panel_lanes);
   const int64_t across = ceil_div(p.in.channels, inputs), blocks = across * ceil_div(p.grad_out.channels, outputs);
   const int threads = threads_for(tiling, p.in.channels * p.grad_out.channels * p.grad.taps, most_threads);
   const int64_t parts = std::min(parts_for(blocks, threads), groups);
@@ -135,7 +153,7 @@ void weight_gradient(const WeightGradient& problem, int most_threads, const Allo
 
   // With one part, a thread writes each block out while it is in the cache, and uses the same partial for the next.
   const int64_t partial_floats = inputs * p.grad.taps * outputs, held = parts == 1 ? threads : blocks * parts;
-  const int64_t scratch_floats = tasks.sum_block(p, tiling, block_of(0, 0), nullptr, nullptr);
+  const int64_t scratch_floats = tasks.sum_block(p, tiling, block_of(0, 0), false, nullptr, nullptr);
   float* partials = reinterpret_cast<float*>(allocate(held * partial_floats + threads * scratch_floats));
 #pragma omp parallel num_threads(threads)
   {
@@ -144,8 +162,7 @@ void weight_gradient(const WeightGradient& problem, int most_threads, const Allo
     for (int64_t task = 0; task < blocks * parts; ++task) {
       const Block block = block_of(task / parts, task % parts);
       float* partial = partials + (parts == 1 ? omp_get_thread_num() : task) * partial_floats;
-      tasks.sum_block(p, tiling, block, partial, scratch);
-      if (parts == 1) tasks.write_block(p, block, {0, block.outputs.count}, partial, 1, 0);
+      tasks.sum_block(p, tiling, block, parts == 1, partial, scratch);
     }
 #pragma omp for schedule(dynamic) nowait
     for (int64_t task = 0; task < (parts == 1 ? 0 : blocks * parts); ++task) {

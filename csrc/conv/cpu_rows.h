@@ -1,7 +1,7 @@
 // The work on one row of pixels before and after a matmul: the norm and SiLU on the way in, and the epilogues.
 //
 // Each loop takes one register of channels, whose coefficients and sums then stay in registers, and several pixels at a
-// time, whose chains of instructions overlap.
+// time, whose chains of instructions overlap. They copy what they need, since a store might alias anything else.
 #pragma once
 
 #include <type_traits>
@@ -21,7 +21,8 @@ struct Pixels {
   int lanes = kRegisterLanes;
 
   MMVTO_INLINE Floats load(int64_t pixel, int count) const {
-    return by_register([&](int i) MMVTO_BODY { return i < count ? load_lanes(data + (pixel + i) * stride, lanes) : Register{}; });
+    return by_register(
+        [&](int i) MMVTO_BODY { return i < count ? load_lanes(data + (pixel + i) * stride, lanes) : Register{}; });
   }
   // Returns the values as they were rounded, and 0 beyond `count`.
   MMVTO_INLINE Floats store(int64_t pixel, int count, const Floats& values) const {
@@ -35,7 +36,7 @@ template <class Body>
 MMVTO_INLINE void for_pixels(int64_t pixels, Body body) {
   int64_t pixel = 0;
   for (; pixel + kRegisters <= pixels; pixel += kRegisters) body(pixel, kRegisters);
-  for (; pixel < pixels; ++pixel) body(pixel, 1);
+  if (pixel < pixels) body(pixel, int(pixels - pixel));
 }
 
 // Where such pixels lie in a map. `spacing` is in pixels.
@@ -51,7 +52,9 @@ MMVTO_INLINE Pixels<T> pixels_of(const Map& map, const Place& at, T) {
 }
 
 MMVTO_INLINE int lanes_from(int64_t channel, int64_t end) { return int(lesser(end - channel, kRegisterLanes)); }
-MMVTO_INLINE Floats repeated(Register value) { return by_register([&](int) MMVTO_BODY { return value; }); }
+MMVTO_INLINE Floats repeated(Register value) {
+  return by_register([&](int) MMVTO_BODY { return value; });
+}
 
 MMVTO_INLINE Register sum_of_pixels(const Floats& values) {
   Register total{};
@@ -65,7 +68,8 @@ struct Activator {
 
   MMVTO_INLINE Activator(const Map& map, const Place& at) {
     const auto row = [&](int index) MMVTO_BODY {
-      return repeated(load_lanes(map.coefficients + (index * map.samples + at.sample) * map.channels + at.channel, at.lanes));
+      return repeated(
+          load_lanes(map.coefficients + (index * map.samples + at.sample) * map.channels + at.channel, at.lanes));
     };
     center = row(norm::kCenter), gain = row(norm::kGain), offset = row(norm::kOffset);
   }
@@ -85,15 +89,14 @@ void read_row(const Pixels<Element> to, const Map& map, Place at) {
   for (int64_t pixel = end; pixel < at.pixels; ++pixel) to.store(pixel, 1, 0);
   if (!is_inside) return;
   at.column += before;
-  with_type(map.dtype, [&](auto type) {
+  with_type(map.dtype, [&](auto type) MMVTO_BODY {
     const auto from = pixels_of(map, at, type);
     if (!map.coefficients) {
-      return for_pixels(end - before, [&](int64_t pixel, int count) MMVTO_BODY {
-        to.store(before + pixel, count, from.load(pixel, count));
-      });
+      return for_pixels(end - before, [=](int64_t pixel, int count)
+                                          MMVTO_BODY { to.store(before + pixel, count, from.load(pixel, count)); });
     }
     const Activator activator(map, at);
-    for_pixels(end - before, [&](int64_t pixel, int count) MMVTO_BODY {
+    for_pixels(end - before, [=](int64_t pixel, int count) MMVTO_BODY {
       to.store(before + pixel, count, activator.of(from.load(pixel, count) - activator.center, Precision{}).value);
     });
   });
@@ -105,16 +108,16 @@ inline void finish_forward(const Convolution& p, const Pixels<float> sums, const
   if (p.residual.data) {
     with_type(p.residual.dtype, [&](auto type) {
       const auto residual = pixels_of(p.residual, at, type);
-      for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
+      for_pixels(at.pixels, [=](int64_t pixel, int count) MMVTO_BODY {
         sums.store(pixel, count, sums.load(pixel, count) + residual.load(pixel, count));
       });
     });
   }
   const Floats bias = p.bias ? repeated(load_lanes(p.bias + at.channel, at.lanes)) : 0;
   Floats total = 0;
-  with_type(p.out.dtype, [&](auto type) {
+  with_type(p.out.dtype, [&](auto type) MMVTO_BODY {
     const auto out = pixels_of(p.out, at, type);
-    for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
+    for_pixels(at.pixels, [=, &total](int64_t pixel, int count) MMVTO_BODY {
       total = total + sums.store(pixel, count, out.store(pixel, count, sums.load(pixel, count) + bias));
     });
   });
@@ -123,7 +126,8 @@ inline void finish_forward(const Convolution& p, const Pixels<float> sums, const
   Floats deviations = 0, squares = 0;
   for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
     const Floats values = sums.load(pixel, count);
-    const Floats deviation = by_register([&](int i) MMVTO_BODY { return i < count ? values.part[i] - mean : Register{}; });
+    const Floats deviation =
+        by_register([&](int i) MMVTO_BODY { return i < count ? values.part[i] - mean : Register{}; });
     deviations = deviations + deviation, squares = squares + deviation * deviation;
   });
   const Register first = sum_of_pixels(deviations), second = sum_of_pixels(squares);
@@ -139,9 +143,9 @@ template <class Precision>
 void finish_backward(const Convolution& p, const Pixels<float> sums, const Place at, double* statistics) {
   const Activator activator(p.x, at);
   Floats dz_sum = 0, dz_centered_sum = 0;
-  with_type(p.x.dtype, [&](auto type) {
+  with_type(p.x.dtype, [&](auto type) MMVTO_BODY {
     const auto x = pixels_of(p.x, at, type), out = pixels_of(p.out, at, type);
-    for_pixels(at.pixels, [&](int64_t pixel, int count) MMVTO_BODY {
+    for_pixels(at.pixels, [=, &dz_sum, &dz_centered_sum](int64_t pixel, int count) MMVTO_BODY {
       const Floats centered = x.load(pixel, count) - activator.center;
       const Floats dz = sums.load(pixel, count) * activator.of(centered, Precision{}).derivative;
       out.store(pixel, count, dz);
@@ -154,34 +158,66 @@ void finish_backward(const Convolution& p, const Pixels<float> sums, const Place
   }
 }
 
-// Cache lines that the next rows will need. A few are fetched before each patch, so that memory works while it runs.
+// Fetches the lines of a list at an even pace, one at most for each word of a matmul. A burst would mostly be dropped.
+struct Fetcher {
+  static constexpr int kFractionBits = 16;
+  const char* const* lines;
+  int64_t position, pace;
+
+  MMVTO_INLINE void operator()() { __builtin_prefetch(lines[position >> kFractionBits]), position += pace; }
+};
+
+// The cache lines that will be needed next, so that memory works while the matmuls run.
 class Lookahead {
  public:
   // Of `channels` from `at.channel` on.
   void add(const Map& map, const Place& at, int64_t channels) {
     if (!map.data || at.row < 0 || at.row >= map.height) return;
-    const int64_t size = map.dtype == DType::float32 ? 4 : 2, column = at.column < 0 ? 0 : at.column;
+    const int64_t size = size_of(map.dtype), column = at.column < 0 ? 0 : at.column;
     int64_t pixels = lesser(at.pixels, map.width - column), bytes = channels * size;
     if (channels == map.channels && at.spacing == 1) bytes *= pixels, pixels = 1;
     const char* pixel = static_cast<char*>(map.data) + (map.offset(at.sample, at.row, column) + at.channel) * size;
-    for (; pixels > 0; --pixels, pixel += map.channels * at.spacing * size) {
-      for (int64_t byte = 0; byte < bytes && count_ < kMost; byte += 64) lines_[count_++] = pixel + byte;
+    for (; pixels > 0; --pixels, pixel += map.channels * at.spacing * size) add(pixel, bytes);
+  }
+  void add(const Weight& weight, Range outputs, Range inputs) {
+    if (outputs.count <= 0) return;
+    const bool by_output = weight.output_stride >= weight.input_stride;
+    const int64_t size = size_of(weight.dtype), runs = weight.channels_last ? weight.taps : 1;
+    const int64_t first = outputs.first * weight.output_stride + inputs.first * weight.input_stride;
+    for (int64_t outer = 0; outer < (by_output ? outputs : inputs).count; ++outer) {
+      for (int64_t run = 0; run < runs; ++run) {
+        const int64_t offset =
+            first + outer * (by_output ? weight.output_stride : weight.input_stride) + run * weight.tap_stride;
+        add(static_cast<char*>(weight.data) + offset * size,
+            (by_output ? inputs : outputs).count * weight.taps / runs * size);
+      }
     }
   }
-  // The lines that were added are to be fetched over this many rows of matmuls.
-  void spread_over(int64_t rows) { per_row_ = float(count_) / float(rows), due_ = 1; }
-  void clear() { count_ = fetched_ = 0; }
+  // One of `parts` equal shares of another's lines.
+  void add(const Lookahead& other, int64_t part, int64_t parts) {
+    const int64_t end = other.count_ * (part + 1) / parts;
+    for (int64_t line = other.count_ * part / parts; line < end && count_ < kMost; ++line)
+      lines_[count_++] = other.lines_[line];
+  }
+  void clear() { count_ = 0; }
 
-  MMVTO_INLINE void operator()(int rows) {
-    due_ += per_row_ * float(rows);
-    for (const int64_t due = lesser(int64_t(due_), count_); fetched_ < due; ++fetched_) __builtin_prefetch(lines_[fetched_], 0, 2);
+  // For matmuls that sum over at most so many words in all their patches.
+  Fetcher over(int64_t words) {
+    lines_[count_] = reinterpret_cast<const char*>(this);  // for an empty list
+    return {lines_, 0, (lesser(count_, words) << Fetcher::kFractionBits) / words};
   }
 
  private:
+  static int64_t size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+  void add(const char* start, int64_t bytes) {
+    const int64_t first = count_, lines = lesser(ceil_div(bytes, 64), kMost - first);
+    for (int64_t line = 0; line < lines; ++line) lines_[first + line] = start + 64 * line;
+    count_ = first + lines;
+  }
+
   static constexpr int64_t kMost = 8192;
-  const char* lines_[kMost];
-  int64_t count_ = 0, fetched_ = 0;
-  float per_row_ = 0, due_ = 0;
+  const char* lines_[kMost + 1];
+  int64_t count_ = 0;
 };
 
 }  // namespace

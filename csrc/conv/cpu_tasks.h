@@ -4,9 +4,6 @@
 #include "arithmetic.h"
 #include "conv/problem.h"
 
-#include <cstdlib>
-#define KNOB(name, value) ([] { static const long v = getenv(name) ? atol(getenv(name)) : value; return v; }())
-
 namespace mmvto::conv {
 
 struct Range {
@@ -19,17 +16,19 @@ struct Tile {
   Range rows, columns;
 };
 
-// Tiles of one size that cover each sample's grid. Those on its far edges are cut short, and any past the last is empty.
+// Tiles of one size that cover each sample's grid. They run down each column, so that a tile's top halo is
+// still in the cache. Those on the far edges are cut short, and any past the last is empty.
 struct Tiling {
   int64_t samples, height, width, tile_height, tile_width;
 
-  MMVTO_INLINE int64_t across() const { return ceil_div(width, tile_width); }
-  MMVTO_INLINE int64_t per_sample() const { return ceil_div(height, tile_height) * across(); }
+  MMVTO_INLINE int64_t down() const { return ceil_div(height, tile_height); }
+  MMVTO_INLINE int64_t per_sample() const { return down() * ceil_div(width, tile_width); }
   MMVTO_INLINE int64_t count() const { return samples * per_sample(); }
   MMVTO_INLINE Tile operator[](int64_t index) const {
     if (index >= count()) return {0, {height + 1, 0}, {0, 0}};
-    const int64_t row = index % per_sample() / across() * tile_height, column = index % across() * tile_width;
-    return {index / per_sample(), {row, lesser(tile_height, height - row)}, {column, lesser(tile_width, width - column)}};
+    const int64_t row = index % down() * tile_height, column = index % per_sample() / down() * tile_width;
+    return {
+        index / per_sample(), {row, lesser(tile_height, height - row)}, {column, lesser(tile_width, width - column)}};
   }
 };
 
@@ -49,13 +48,15 @@ struct Tasks {
   Operands (*operands)(DType);
   // Packs one strip of the weight: a register's worth of whichever axis is outermost in memory.
   int64_t (*pack_weight)(const Convolution&, int64_t strip, float* packed);
-  // Computes some outputs of a tile, and adds their two sums to `sums`, [2, C].
+  // Computes some outputs of a tile, and adds their two sums to `sums`, [2, C]. `packed` may be null.
   int64_t (*convolve)(const Convolution&, const Tiling&, const Tile&, Range outputs, const float* packed, double* sums,
                       float* scratch);
-  // `partial` gets round_up(inputs, register_lanes) · taps · round_up(outputs, panel_lanes) floats.
-  int64_t (*sum_block)(const WeightGradient&, const Tiling&, const Block&, float* partial, float* scratch);
+  // `partial` gets round_up(inputs, register_lanes) · taps · round_up(outputs, panel_lanes) floats. A block that
+  // has all the groups `writes` the gradient itself.
+  int64_t (*sum_block)(const WeightGradient&, const Tiling&, const Block&, bool writes, float* partial, float* scratch);
   // Writes the total of `count` partials, which lie `stride` apart, for some of a block's outputs.
-  void (*write_block)(const WeightGradient&, const Block&, Range outputs, float* partials, int64_t count, int64_t stride);
+  void (*write_block)(const WeightGradient&, const Block&, Range outputs, float* partials, int64_t count,
+                      int64_t stride);
   // Returns how many multiplications it made.
   int64_t (*spin)(DType, int64_t rounds);
 };

@@ -10,7 +10,8 @@ namespace {
 // weight's memory, so that each square of them is one transpose away from it.
 class WeightPiece {
  public:
-  WeightPiece(const Weight& weight, Range outputs, Range inputs) : weight_(weight), outputs_(outputs), inputs_(inputs) {}
+  WeightPiece(const Weight& weight, Range outputs, Range inputs)
+      : weight_(weight), outputs_(outputs), inputs_(inputs) {}
 
   MMVTO_INLINE Register& at(int64_t input, int64_t tap) {
     return registers_[weight_.channels_last ? tap * inputs_.count + input : input * weight_.taps + tap];
@@ -56,12 +57,14 @@ class WeightPiece {
   void read_lanes() {
     with_type(weight_.dtype, [&](auto type) {
       for (int64_t input = 0; input < inputs_.count; ++input) {
-        for (int64_t tap = 0; tap < weight_.taps; ++tap) at(input, tap) = load_lanes(memory_of(input, tap, type), int(outputs_.count));
+        for (int64_t tap = 0; tap < weight_.taps; ++tap)
+          at(input, tap) = load_lanes(memory_of(input, tap, type), int(outputs_.count));
       }
     });
   }
 
-  // Calls body(memory, registers, columns) for each few registers whose values are adjacent in the first output's memory.
+  // Calls body(memory, registers, columns) for each few registers whose values are adjacent in the first output's
+  // memory.
   template <class Body>
   MMVTO_INLINE void for_each_square(Body body) {
     const bool by_tap = weight_.channels_last, is_one_run = !by_tap && weight_.input_stride == weight_.taps;

@@ -46,7 +46,8 @@ struct Convolution {
   Weight weight;
 
   // Going forward, out = sum + bias + residual, and `statistics` are its [2, N, C] mean and variance.
-  // Going backward into a norm of x, out = dz = sum · silu'(z), and they are [N, 2, C] sums of dz and dz · (x − center).
+  // Going backward into a norm of x, out = dz = sum · silu'(z), and they are [N, 2, C] sums of dz and dz · (x −
+  // center).
   const float* bias;
   Map residual, x;
   float* statistics;

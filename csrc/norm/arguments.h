@@ -45,13 +45,15 @@ inline Forward make_forward(const ForwardArgument& problem) {
 }
 
 // shape, parameters, silu, addresses in the order of `Backward`, gradients
-using BackwardArgument = std::tuple<ShapeArgument, ParametersArgument, bool, std::array<Address, 7>, ParametersArgument>;
+using BackwardArgument =
+    std::tuple<ShapeArgument, ParametersArgument, bool, std::array<Address, 7>, ParametersArgument>;
 
 inline Backward make_backward(const BackwardArgument& problem) {
   const auto& [shape, parameters, silu, at, grads] = problem;
-  return {make_shape(shape), make_parameters(parameters), silu,           pointer(at[0]), pointer<float>(at[1]),
-          pointer(at[2]),    pointer(at[3]),              pointer<float>(at[4]), pointer(at[5]), pointer(at[6]),
-          make_parameters(grads)};
+  return {make_shape(shape), make_parameters(parameters), silu,
+          pointer(at[0]),    pointer<float>(at[1]),       pointer(at[2]),
+          pointer(at[3]),    pointer<float>(at[4]),       pointer(at[5]),
+          pointer(at[6]),    make_parameters(grads)};
 }
 
 // shape, bias, addresses in the order of `Add`

@@ -138,7 +138,8 @@ void forward(const Forward& p, int threads) {
   const Shape& shape = p.shape;
   const Tiling tiling(shape, threads);
   std::vector<Sums> sums;
-  if (!p.moments) sums = tiling.reduce([&](const Tile& tile, const Lanes& lanes) { sweeps.moments(p, tile.run, lanes); });
+  if (!p.moments)
+    sums = tiling.reduce([&](const Tile& tile, const Lanes& lanes) { sweeps.moments(p, tile.run, lanes); });
 
   tiling.for_each_group([&](int64_t sample, int64_t first, int64_t last) {
     const auto moments_of = [&](int64_t channel) -> Moments<double> {

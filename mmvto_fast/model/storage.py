@@ -173,7 +173,8 @@ def _loadable_weights(model: "UDiT") -> dict[str, Tensor]:
                 f"cannot save {name}, which is quantised, sharded or not loaded ({type(tensor).__name__}): save it "
                 "before quantising it, and load a sharded one's full state dict into a plain UDiT first"
             )
-    for kind in dict.fromkeys((UDiT, type(model))):  # a subclass loads its own layers
+    kinds: list[type[UDiT]] = [UDiT, type(model)]
+    for kind in dict.fromkeys(kinds):  # a subclass loads its own layers
         with torch.device("meta"):
             misfit = _misfit(_shapes(weights), _shapes(kind(model.config).state_dict()))
         if not misfit:

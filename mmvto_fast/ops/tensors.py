@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mmvto_fast.ops.torch_internals import TRACING_TENSORS, in_dispatch_mode, is_transformed
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}  # as `DType` in csrc/dtype.h
 _REAL_TENSORS = (Tensor, nn.Parameter)
 
 
@@ -113,3 +114,11 @@ def unit_strides(*tensors: Tensor | None) -> list[Tensor | None]:
 
 def addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def per_channel(tensors: Sequence[Tensor | None]) -> list[tuple[int, int, int]]:
+    """Address, dtype and sample stride, of [C], [1, C] or [N, C] tensors."""
+    return [
+        (0, 0, 0) if x is None else (x.data_ptr(), DTYPE_CODES[x.dtype], x.stride(0) if x.numel() > x.size(-1) else 0)
+        for x in tensors
+    ]

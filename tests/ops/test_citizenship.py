@@ -41,7 +41,7 @@ def private_calls(function, *arguments):
 def test_opcheck(name, backend):
     op, inputs = small_call(name, backend, torch.bfloat16)
     calls = private_calls(both_passes, op, inputs if "norm" in name else [*map(transposed, inputs)])
-    assert {private.name().rpartition("_")[2] for private, _ in calls} >= {"forward", "backward"}
+    assert all(any(word in private.name() for private, _ in calls) for word in ("forward", "backward"))
     for private, arguments in calls:
         torch.library.opcheck(private, tuple(arguments))
 

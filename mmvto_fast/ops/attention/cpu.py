@@ -8,7 +8,8 @@ from torch import Tensor
 from mmvto_fast.ops.attention.dense import DenseKernel, from_heads_first
 from mmvto_fast.ops.attention.strides import empty_as, swapped
 from mmvto_fast.ops.dispatch import cpu_refusal
-from mmvto_fast.ops.native import DTYPE_CODES, C
+from mmvto_fast.ops.native import C
+from mmvto_fast.ops.tensors import DTYPE_CODES
 
 refusal = cpu_refusal
 

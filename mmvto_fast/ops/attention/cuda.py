@@ -8,8 +8,8 @@ from torch import Tensor
 from mmvto_fast.ops.attention.spans import Inputs, check_host_slots
 from mmvto_fast.ops.attention.strides import empty_gradients, empty_results, vector_aligned
 from mmvto_fast.ops.dispatch import cuda_refusal
-from mmvto_fast.ops.native import DTYPE_CODES, C
-from mmvto_fast.ops.tensors import dtype_name
+from mmvto_fast.ops.native import C
+from mmvto_fast.ops.tensors import DTYPE_CODES, dtype_name
 from mmvto_fast.ops.torch_internals import current_stream_handle
 
 reads_spans = True

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.dispatch import cpu_refusal
-from mmvto_fast.ops.native import DTYPE_CODES, C
-from mmvto_fast.ops.tensors import addresses
+from mmvto_fast.ops.native import C
+from mmvto_fast.ops.tensors import DTYPE_CODES, addresses
 
 refusal = cpu_refusal
 applies_norm = True

@@ -139,14 +139,17 @@ def norm_gradients(
 ) -> tuple[Tensor | None, NormParameters, Tensor | None]:
     """The gradients of x and of the parameters, and y again if told to `rebuild`; None for each that is not needed.
 
-    `grad_residual` is added to x's gradient. If a conv has gathered the [N, 2, C] `sums`, `grad_y` is the gradient
-    before the SiLU, and y cannot be rebuilt.
+    `grad_residual` is added to x's gradient. If a conv has gathered the [N, 2, C] `sums`, `grad_y` is that conv's dz,
+    the gradient before the SiLU. x's gradient then takes its place, and y cannot be rebuilt.
     """
-    wanted = [rebuild, needs_x, *needs]
-    settings = norm.groups, norm.backend, norm.silu and sums is None, wanted
-    results = iter(norm_backward(x, *parameters, coefficients, grad_y, grad_residual, sums, *settings))  # type: ignore[call-arg]
-    y, grad_x, *grads = (next(results) if want else None for want in wanted)
-    return grad_x, NormParameters(*grads), y
+    operands = x, *parameters, coefficients, grad_y, grad_residual
+    if sums is None:
+        wanted = [rebuild, needs_x, *needs]
+        results = iter(norm_backward(*operands, norm.groups, norm.backend, norm.silu, wanted))  # type: ignore[call-arg]
+        y, grad_x, *grads = (next(results) if want else None for want in wanted)
+        return grad_x, NormParameters(*grads), y
+    results = iter(norm_backward_from_sums(*operands, sums, norm.groups, norm.backend, [needs_x, *needs]))  # type: ignore[call-arg]
+    return grad_y if needs_x else None, NormParameters(*(next(results) if need else None for need in needs)), None
 
 
 def add_with_moments(x: Tensor, other: Tensor, bias: Tensor | None, backend: str) -> tuple[Tensor, Tensor | None]:
@@ -194,18 +197,23 @@ def norm_forward(
     return y, coefficients
 
 
-def _backward_results(x: Tensor, *rest: Any) -> list[Tensor]:
-    x, parameters, wanted = dense_map(x)[0], rest[:5], rest[-1]
-    kinds = [like for like, want in zip((x, x, *parameters), wanted, strict=True) if want]
-    return [torch.empty_like(x) if like is x else like.new_empty(like.shape) for like in kinds]
+def _fake_gradients(parameters: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
+    return [parameter.new_empty(parameter.shape) for parameter, need in zip(parameters, needs, strict=True) if need]
 
 
-def _backward_traffic(call: Any) -> int:
-    rebuilds, needs_x = call.wanted[:2]
-    return nbytes(call.x) * (2 * (call.sums is None) + rebuilds + needs_x * (3 + (call.grad_residual is not None)))
+def _fake_backward(x: Tensor, *rest: Any) -> list[Tensor]:
+    parameters, (rebuilds, needs_x, *needs) = rest[:5], rest[-1]
+    return [torch.empty_like(dense_map(x)[0]) for _ in range(rebuilds + needs_x)] + _fake_gradients(parameters, needs)
 
 
-@private_op(fake=_backward_results, traffic=_backward_traffic)
+def _input_gradient_traffic(call: Any) -> int:
+    return nbytes(call.x) * (3 + (call.grad_residual is not None))
+
+
+@private_op(
+    fake=_fake_backward,
+    traffic=lambda call: nbytes(call.x) * (2 + call.wanted[0]) + call.wanted[1] * _input_gradient_traffic(call),
+)
 def norm_backward(
     x: Tensor,
     weight: Tensor | None,
@@ -216,28 +224,73 @@ def norm_backward(
     coefficients: Tensor,
     grad_y: Tensor,
     grad_residual: Tensor | None,
-    sums: Tensor | None,
     groups: int,
     backend: str,
     silu: bool,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """Of y, x's gradient and the five parameters' gradients, those that are `wanted`."""
-    x, channels_last = dense_map(x)
-    parameters: list[Any] = unit_strides(weight, bias, scale, shift, pre_bias)
-    rebuilds, needs_x, *needs = wanted
+    x, (rebuilds, needs_x, *needs) = dense_map(x)[0], wanted
     y, grad_x = (torch.empty_like(x) if want else None for want in (rebuilds, needs_x))
+    norm, parameters = Norm(groups, 0, backend, silu), (weight, bias, scale, shift, pre_bias)
+    grads = _launch_backward(norm, x, parameters, needs, coefficients, grad_y, grad_residual, None, grad_x, y)
+    return [tensor for tensor in (y, grad_x) if tensor is not None] + grads
+
+
+@private_op(
+    fake=lambda x, *rest: _fake_gradients(rest[:5], rest[-1][1:]),
+    traffic=lambda call: call.wanted[0] * _input_gradient_traffic(call),
+    mutates=("dz",),
+)
+def norm_backward_from_sums(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    pre_bias: Tensor | None,
+    coefficients: Tensor,
+    dz: Tensor,
+    grad_residual: Tensor | None,
+    sums: Tensor,
+    groups: int,
+    backend: str,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """`wanted` names x's gradient, which is written over the dense `dz`, and then the parameters', which are returned."""
+    norm, parameters, (needs_x, *needs) = (
+        Norm(groups, 0, backend, False),
+        (weight, bias, scale, shift, pre_bias),
+        wanted,
+    )
+    x, grad_x = in_format_of(x, dz), dz if needs_x else None
+    return _launch_backward(norm, x, parameters, needs, coefficients, dz, grad_residual, sums, grad_x, None)
+
+
+def _launch_backward(
+    norm: Norm,
+    x: Tensor,
+    parameters: Sequence[Any],
+    needs: Sequence[bool],
+    coefficients: Tensor,
+    grad_y: Tensor,
+    grad_residual: Tensor | None,
+    sums: Tensor | None,
+    grad_x: Tensor | None,
+    y: Tensor | None,
+) -> list[Tensor]:
+    parameters = unit_strides(*parameters)
     rows = [_new_gradient_rows(p, x) if need else None for p, need in zip(parameters, needs, strict=True)]
     if x.numel() > 0:
         grad_residual = None if grad_residual is None or grad_x is None else in_format_of(grad_residual, x)
         maps = in_format_of(grad_y, x), grad_residual, sums, grad_x, y
-        NORM.backends[backend].backward(x, channels_last, groups, parameters, silu, coefficients, *maps, rows)
-    grads = [
+        launch = NORM.backends[norm.backend].backward
+        launch(x, dense_map(x)[1], norm.groups, parameters, norm.silu, coefficients, *maps, rows)
+    return [
         row if row.shape == p.shape else row.sum_to_size(p.shape).to(p.dtype)
         for row, p in zip(rows, parameters, strict=True)
         if row is not None
     ]
-    return [tensor for tensor in (y, grad_x) if tensor is not None] + grads
 
 
 def _new_gradient_rows(parameter: Tensor, x: Tensor) -> Tensor:

@@ -227,11 +227,10 @@ def adaln_backward(
     grad_x, grad_branch, grad_modulation, y = _adaln_gradients(stream, branch, appended, rebuild)
     if stream.numel() == 0:
         return grad_x, grad_branch, grad_modulation.zero_(), y
-    grad_modulation = TOKENS.backends[backend].adaln_backward(
-        *(stream.contiguous(), _dense(branch, stream), unit_strides(gate, scale, shift), EPS),
-        *(_dense(grad_y, stream), _dense(grad_stream, stream)),
-        *(grad_x, None if branch is None else grad_branch, y if rebuild else None),
-    )
+    operands = stream.contiguous(), _dense(branch, stream), unit_strides(gate, scale, shift), EPS
+    results = grad_x, None if branch is None else grad_branch, y if rebuild else None
+    launch = TOKENS.backends[backend].adaln_backward
+    grad_modulation = launch(*operands, _dense(grad_y, stream), _dense(grad_stream, stream), *results)
     return grad_x, grad_branch, grad_modulation, y
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.dispatch import cpu_refusal
-from mmvto_fast.ops.native import DTYPE_CODES, C, per_channel
-from mmvto_fast.ops.tensors import addresses
+from mmvto_fast.ops.native import C
+from mmvto_fast.ops.tensors import DTYPE_CODES, addresses, per_channel
 
 refusal = cpu_refusal
 
