@@ -16,9 +16,10 @@ from mmvto_fast.bench.case import Trial
 from mmvto_fast.bench.cases import ConcatCase, GarmentCase, NormCase
 from mmvto_fast.bench.check import ERROR_LIMITS, relative_error
 from mmvto_fast.ops.attention import sdpa
-from mmvto_fast.ops.native import DTYPE_CODES, C
+from mmvto_fast.ops.native import C
 from mmvto_fast.ops.norm import native
 from mmvto_fast.ops.norm.api import NORM, new_statistics
+from mmvto_fast.ops.tensors import DTYPE_CODES
 
 DTYPE, HEADS = torch.bfloat16 if ON_GPU else torch.float32, (1, 8, 2, 16)
 OPS = {

@@ -1,6 +1,7 @@
 """What the kernels need of a tensor: checks whose errors name the argument, and the memory formats that they read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -108,7 +109,7 @@ def unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def unit_strides(*tensors: Tensor | None) -> list[Tensor | None]:
+def unit_strides(*tensors: Tensor | None) -> list[Any]:
     return [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in tensors]
 
 

@@ -142,7 +142,7 @@ def norm_gradients(
     `grad_residual` is added to x's gradient. If a conv has gathered the [N, 2, C] `sums`, `grad_y` is that conv's dz,
     the gradient before the SiLU. x's gradient then takes its place, and y cannot be rebuilt.
     """
-    operands = x, *parameters, coefficients, grad_y, grad_residual
+    operands: Any = x, *parameters, coefficients, grad_y, grad_residual
     if sums is None:
         wanted = [rebuild, needs_x, *needs]
         results = iter(norm_backward(*operands, norm.groups, norm.backend, norm.silu, wanted))  # type: ignore[call-arg]
@@ -257,7 +257,7 @@ def norm_backward_from_sums(
     backend: str,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    """`wanted` names x's gradient, which is written over the dense `dz`, and then the parameters', which are returned."""
+    """Of the gradients that are `wanted`, x's is written over the dense `dz`, and the parameters' are returned."""
     norm, parameters, (needs_x, *needs) = (
         Norm(groups, 0, backend, False),
         (weight, bias, scale, shift, pre_bias),
