@@ -94,3 +94,12 @@ foreach(op norm attention)
 endforeach()
 target_compile_definitions(_C PRIVATE MMVTO_CUDA)
 target_link_libraries(_C PRIVATE cuda_kernels)
+
+# The convs use instructions that Hopper alone has.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(a|-real|a-real)?(;|$)")
+  add_library(hopper_kernels OBJECT csrc/conv/cuda_maps.cu csrc/conv/cuda_weight_gradient.cu)
+  set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_compile_definitions(_C PRIVATE MMVTO_HOPPER)
+  target_link_libraries(_C PRIVATE hopper_kernels)
+endif()

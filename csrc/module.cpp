@@ -7,6 +7,8 @@
 #include "attention/cpu_arguments.h"
 #include "attention/cuda.h"
 #include "conv/arguments.h"
+#include "conv/cpu.h"
+#include "conv/cuda.h"
 #include "instruction_set.h"
 #include "norm/arguments.h"
 #include "norm/cpu.h"
@@ -109,5 +111,20 @@ PYBIND11_MODULE(_C, module) {
       without_gil);
 #else
   module.attr("CUDA_ARCHITECTURES") = py::list();
+#endif
+
+#ifdef MMVTO_HOPPER
+  module.def(
+      "conv_cuda",
+      [](const conv::ConvolutionArgument& p, int device, uintptr_t stream, const conv::Allocate& allocate) {
+        conv::cuda::convolve(conv::make_convolution(p), {device, stream}, allocate);
+      },
+      without_gil);
+  module.def(
+      "conv_weight_gradient_cuda",
+      [](const conv::WeightGradientArgument& p, int device, uintptr_t stream, const conv::Allocate& allocate) {
+        conv::cuda::weight_gradient(conv::make_weight_gradient(p), {device, stream}, allocate);
+      },
+      without_gil);
 #endif
 }

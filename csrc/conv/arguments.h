@@ -4,7 +4,7 @@
 #include <array>
 #include <tuple>
 
-#include "conv/cpu.h"
+#include "conv/problem.h"
 
 namespace mmvto::conv {
 
@@ -12,8 +12,8 @@ namespace mmvto::conv {
 using MapArgument = std::tuple<uintptr_t, int, std::array<int64_t, 4>, uintptr_t>;
 // address, dtype, PyTorch's shape, channels_last
 using WeightArgument = std::tuple<uintptr_t, int, std::array<int64_t, 4>, bool>;
-// dtype, whether the conv is transposed, the weight, the maps in, out, residual and x, bias, statistics
-using ConvolutionArgument = std::tuple<int, bool, WeightArgument, std::array<MapArgument, 4>, uintptr_t, uintptr_t>;
+// dtype, whether the conv is transposed, the weight, the maps in, out, residual, x and activated, bias, statistics
+using ConvolutionArgument = std::tuple<int, bool, WeightArgument, std::array<MapArgument, 5>, uintptr_t, uintptr_t>;
 // dtype, the gradient, in, grad_out, adds
 using WeightGradientArgument = std::tuple<int, WeightArgument, MapArgument, MapArgument, bool>;
 
@@ -45,6 +45,7 @@ inline Convolution make_convolution(const ConvolutionArgument& problem) {
           reinterpret_cast<float*>(bias),
           make_map(maps[2]),
           make_map(maps[3]),
+          make_map(maps[4]),
           reinterpret_cast<float*>(statistics)};
 }
 

@@ -1,14 +1,9 @@
 // Convs on the CPU. A call repeats bit for bit, and only the weight gradient depends on the number of threads.
 #pragma once
 
-#include <functional>
-
 #include "conv/problem.h"
 
 namespace mmvto::conv {
-
-// From a count of floats to the address of uninitialised memory on a cache line, which outlives the call.
-using Allocate = std::function<uintptr_t(int64_t)>;
 
 void convolve(const Convolution& problem, int threads, const Allocate& allocate);
 void weight_gradient(const WeightGradient& problem, int threads, const Allocate& allocate);

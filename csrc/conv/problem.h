@@ -1,9 +1,14 @@
 // What Python hands to a conv kernel. Python has checked every size and owns every buffer; no size is 0.
 #pragma once
 
+#include <functional>
+
 #include "dtype.h"
 
 namespace mmvto::conv {
+
+// From a count of floats to the address of uninitialised memory on a cache line, which outlives the call's work.
+using Allocate = std::function<uintptr_t(int64_t)>;
 
 // A contiguous [N, H, W, C] feature map. If it has the [5, N, C] coefficients of norm/math.h, it stands for the SiLU of
 // its norm. `data` is null for an absent one.
@@ -47,9 +52,9 @@ struct Convolution {
 
   // Going forward, out = sum + bias + residual, and `statistics` are its [2, N, C] mean and variance.
   // Going backward into a norm of x, out = dz = sum · silu'(z), and they are [N, 2, C] sums of dz and dz · (x −
-  // center).
+  // center). A GPU can also write the SiLU of that norm to `activated`.
   const float* bias;
-  Map residual, x;
+  Map residual, x, activated;
   float* statistics;
 };
 

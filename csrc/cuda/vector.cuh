@@ -1,9 +1,12 @@
 // What one thread moves in one instruction: 16 bytes, or one element where the address or the shape forbids that.
 #pragma once
 
+#include "arithmetic.h"
 #include "cuda/intrinsics.cuh"
 
 namespace mmvto::gpu {
+
+__device__ __forceinline__ float fast_sigmoid(float z) { return fast_reciprocal(1.0f + fast_exp2(z * -kLog2E)); }
 
 // `Width` elements as they lie in memory. They stay packed until they are used, so a load in flight costs 4 registers.
 template <class T, int Width>

@@ -18,7 +18,7 @@ struct ForwardPass {
   static constexpr int kInFlight = 8;  // 64 KB for each multiprocessor; a starting point
 
   static MMVTO_INLINE bool reduces(const Forward& p) { return !p.moments; }
-  static MMVTO_INLINE bool applies(const Forward&) { return true; }
+  static MMVTO_INLINE bool applies(const Forward& p) { return p.y; }
 
   // Welford's update: it sums deviations from the running mean, so neither a large mean nor an outlier cancels
   // anything.

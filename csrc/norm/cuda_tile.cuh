@@ -91,7 +91,7 @@ struct Tile {
 // build, and a branch would keep a vector's elements from overlapping.
 __device__ __forceinline__ Activation<float> activate_at(float centered, float gain, float offset, bool silu) {
   return activate<true>(pre_activation(centered, gain, offset), [&](float z) {
-    const float gate = gpu::fast_reciprocal(1.0f + gpu::fast_exp2(z * -1.44269504f));
+    const float gate = gpu::fast_sigmoid(z);
     return silu ? gate : 1.0f;
   });
 }

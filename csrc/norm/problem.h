@@ -55,7 +55,7 @@ struct Forward {
   float eps;
   const void* x;
   const float* moments;  // of x, if they are known already: the statistics pass is skipped
-  void* y;               // optional on the CPU
+  void* y;               // optional
   float* coefficients;
 };
 

@@ -123,8 +123,16 @@ class OpCase(Case):
 
     @property
     def form(self) -> str:
-        """As the auto table knows the call."""
+        """Which of its family's calls it is."""
         return ""
+
+    @property
+    def table_form(self) -> str:
+        """As the auto table knows the call."""
+        return self.form
+
+    def backend(self, requested: str, device: torch.device) -> str:
+        return self.family.select(requested, self.like(device), self.form)
 
     def stored(self, name: str, values: Tensor) -> Tensor:
         """An input made of standard normal `values`, in the memory format of this case."""
@@ -144,7 +152,7 @@ class OpCase(Case):
         if requested == "triton" and device.type != "cuda":
             raise UnavailableError("it needs a GPU")  # the interpreter says nothing of the compiled kernels
         try:
-            return {"backend": self.family.select(requested, self.like(device), self.form)}
+            return {"backend": self.backend(requested, device)}
         except ValueError as refusal:
             raise UnavailableError(str(refusal)) from refusal
 

@@ -120,12 +120,12 @@ def _result(candidate: Candidate, case: OpCase, device: torch.device, timed: boo
 
 def findings(device: torch.device, cases: Sequence[OpCase], results: Sequence[Result]) -> dict[str, Any]:
     """As JSON data, with what `auto` picks for `cases`."""
-    versions = {name: _installed_version(name) for name in ("mmvto_fast", *(name for name, _ in PACKAGES.values()))}
+    versions = {name: installed_version(name) for name in ("mmvto_fast", *(name for name, _ in PACKAGES.values()))}
     table = {"arch": architecture_name(device), "auto table": os.environ.get(auto_table.OVERRIDE_VARIABLE)}
     return {
         "environment": environment(device) | versions | {key: value or "committed" for key, value in table.items()},
         "results": [_row(result) for result in results],
-        "auto": {_label(case): case.family.select("auto", case.like(device), case.form) for case in cases},
+        "auto": {_label(case): case.backend("auto", device) for case in cases},
         "healthy": not any(result.status in ("wrong", "failed") for result in results),
     }
 
@@ -145,7 +145,7 @@ def report(found: dict[str, Any]) -> str:
     return "\n\n".join(aligned(table, str.ljust) for table in tables)
 
 
-def _installed_version(distribution: str) -> str:
+def installed_version(distribution: str) -> str:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -153,7 +153,7 @@ def _installed_version(distribution: str) -> str:
 
 
 def _label(case: OpCase) -> str:
-    name = f"attention {case.form}" if case.family.name == "attention" else f"{case.op} {case.form}".strip()
+    name = f"attention {case.form}" if case.family.name == "attention" else f"{case.op} {case.table_form}".strip()
     return f"{name} {OpCase.__str__(case)}"
 
 

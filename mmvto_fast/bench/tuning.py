@@ -66,7 +66,7 @@ def _backend_rules(results: Sequence[Result]) -> list[Rule]:
         case, candidate = result.case, result.candidate
         size = size_class(case.like(torch.device("meta")))
         sound = [] if (candidate.family, candidate.label) in faulty else [result]
-        by_call[candidate.family, case.form, size] += sound
+        by_call[candidate.family, case.table_form, size] += sound
         if candidate.backend == "sdpa" and candidate.variant:
             by_size[size] += sound
 

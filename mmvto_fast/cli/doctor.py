@@ -10,7 +10,7 @@ import torch
 import typer
 
 from mmvto_fast.bench.case import OpCase
-from mmvto_fast.bench.cases import model_cases
+from mmvto_fast.bench.cases import mixed_outfits, model_cases
 from mmvto_fast.bench.doctor import Candidate, Result, candidates, checked_cases, examine, findings, report
 from mmvto_fast.cli import options
 from mmvto_fast.environment import default_device, environment
@@ -41,7 +41,8 @@ def doctor(
     config, device = UDiTConfig.preset(preset), default_device()
     sizes = resolution or (["512x256"] if tune and device.type == "cpu" else ["512x256", "1024x512"])
     check_count("the number of resolutions", len(sizes), MAX_RESOLUTIONS)
-    cases = [c for size in sizes for c in model_cases(config, options.parse_resolution(size), getattr(torch, dtype))]
+    models = [(config, options.parse_resolution(size), getattr(torch, dtype)) for size in sizes]
+    cases = [case for model in models for case in (*model_cases(*model), mixed_outfits(*model))]
     results: list[Result] = []
 
     def measure(candidate: Candidate, cases: Sequence[OpCase]) -> list[Result]:

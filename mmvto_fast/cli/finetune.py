@@ -42,6 +42,7 @@ def finetune(
 
     The person's garments are tried on other people, and the person features learn to turn those back into the photo.
     """
+    from mmvto_fast.bench.first_use import check_on_first_use
     from mmvto_fast.data import Layout, open_dataset, parse_layout
     from mmvto_fast.training.finetune import Tuning, finetune_person
     from mmvto_fast.training.watching import say
@@ -59,6 +60,7 @@ def finetune(
     pipeline = TryOnPipeline.from_pretrained(checkpoint.expanduser(), size, backend=backend, precision=precision)
     pipeline.model.configure(recompute=recompute)
     others = open_dataset(data, pipeline.resolution, split, check_files=False)
+    check_on_first_use(pipeline.model, pipeline.resolution, 1, pipeline.precision, say)
 
     features = finetune_person(pipeline, subject, others, kinds=garment, layout=worn_as, tuning=tuning, say=say)
     output.publish(features.write)

@@ -52,6 +52,7 @@ def sample(
     from rich.console import Console
     from rich.progress import Progress
 
+    from mmvto_fast.bench.first_use import check_on_first_use
     from mmvto_fast.data import Batch, collate, open_dataset, parse_layout
     from mmvto_fast.data.results import DESCRIPTION_FILE, MAX_COUNT, ONE_PERSON
     from mmvto_fast.data.sources.opening import PROCEDURAL
@@ -102,6 +103,8 @@ def sample(
     count = min(count or len(examples), len(examples))
     check_count("--count, which is by default the list's length,", count, MAX_COUNT)
     check_seeds([seed + count - 1])
+    samples = min(count, batch_size or default_micro_batch(pipeline.resolution))
+    check_on_first_use(pipeline.model, pipeline.resolution, samples, pipeline.precision, typer.echo, trains=False)
     description = {
         **source,
         **dict(zip(("height", "width"), pipeline.resolution, strict=True)),

@@ -52,6 +52,7 @@ def train(
     parallel: Annotated[str | None, options.PARALLEL] = None,
     memory: Annotated[str | None, options.MEMORY] = None,
     compile: Annotated[bool | None, typer.Option(help="Run each block through torch.compile.")] = None,
+    cuda_graphs: Annotated[bool | None, typer.Option(help="On a GPU, replay each pass as a CUDA graph.")] = None,
     deterministic: Annotated[bool | None, typer.Option(help="Repeat bit for bit on a GPU too.")] = None,
     workers: Annotated[int | None, typer.Option(help="Loader processes for each rank.")] = None,
     save_every: Annotated[int | None, typer.Option(help="Steps between checkpoints.")] = None,
@@ -65,7 +66,7 @@ def train(
     tensorboard: Annotated[bool | None, typer.Option(help="Write events to OUT/tensorboard.")] = None,
     max_time: Annotated[str | None, typer.Option(help="Save and stop after this long, such as 45m or 3:30:00.")] = None,
     stop_at: Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")] = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Write a torch.profiler trace of one step.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Trace one step, and print its top kernels.")] = False,
 ) -> None:
     """Train a UDiT, in one process or under torchrun.
 

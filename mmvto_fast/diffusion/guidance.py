@@ -1,10 +1,12 @@
 """Classifier-free guidance, with nothing computed twice."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from mmvto_fast.diffusion.replay import ReplayedPredictions
 from mmvto_fast.model.conditions import MISSING_POINT, NUM_KEYPOINTS, Conditions, Features
 from mmvto_fast.model.udit import UDiT
 
@@ -15,17 +17,23 @@ def guided(conditional: Tensor, unconditional: Tensor, guidance: float) -> Tenso
     return unconditional.float().lerp(conditional.float(), guidance)
 
 
-def guided_velocity(model: UDiT, features: Features, guidance: float) -> Velocity:
+def guided_velocity(
+    model: UDiT, features: Features, guidance: float, replayed: ReplayedPredictions | None = None
+) -> Velocity:
     """Projects the garments' K and V now. A call then runs the noisy image's encoder once for both branches, and the
     unconditional one has no cross-attention. Guidance 1 is the conditional branch alone."""
     branches = [model.prepare(features)]
-    if guidance == 1:
-        return lambda z_t, t: model.predict(z_t, t, branches)[0].float()
-    branches.append(model.prepare(_null_features(model, features)))
+    if guidance != 1:
+        branches.append(model.prepare(_null_features(model, features)))
+    predict = replayed.under(branches) if replayed else functools.partial(model.predict, branches=branches)
 
     def velocity(z_t: Tensor, t: Tensor) -> Tensor:
-        conditional, unconditional = model.predict(z_t, t, branches)
-        return guided(conditional, unconditional, guidance)
+        conditional, *unconditional = predict(z_t, t)
+        return (
+            guided(conditional, unconditional[0], guidance)
+            if unconditional
+            else conditional.to(torch.float32, copy=True)
+        )
 
     return velocity
 

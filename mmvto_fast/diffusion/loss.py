@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.diffusion.schedule import signal_and_noise, stratified_times
-from mmvto_fast.model.conditions import Conditions, Features
+from mmvto_fast.model.conditions import Conditions, Features, Packed
 from mmvto_fast.ops.tensors import check_tensor
 
 LossSpace = Literal["epsilon", "v"]
@@ -16,7 +16,7 @@ LossSpace = Literal["epsilon", "v"]
 def diffusion_loss(
     model: Callable[..., Tensor],
     images: Tensor,
-    conditions: Conditions | Features,
+    conditions: Conditions | Packed | Features,
     *,
     space: LossSpace = "epsilon",
     t: Tensor | None = None,

@@ -1,46 +1,53 @@
-"""Runs a function as one CUDA graph, because a step at batch 1 is a thousand launches from Python."""
+"""Replays the model's prediction as a CUDA graph. The graphs last from one batch, and one call, to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from mmvto_fast import graphs
+from mmvto_fast.model.conditions import Prepared
+from mmvto_fast.model.udit import UDiT
 
-class Replayed:
-    """`function` of CUDA tensors whose shapes never change. Each result is overwritten by the next call.
+MOST_GRAPHS = 8  # each holds a copy of its garments' K and V
 
-    The first call runs as it is, which compiles the kernels and picks the convs' algorithms. The second is captured.
-    """
 
-    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
-        self._function, self._device = function, device
-        self._stream = torch.cuda.Stream(device)  # the default stream cannot be captured
-        self._inputs: list[Tensor] = []
-        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+@dataclass
+class _Graph:
+    inputs: tuple[Tensor, Tensor, Sequence[Prepared]]
+    reader: object  # whose branches the inputs hold
+    replay: Callable[[], list[Tensor]] | None = None
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        with torch.cuda.device(self._device):
-            if not self._inputs:
-                self._inputs = [tensor.clone() for tensor in inputs]
-                return self._warm_up()
-            for own, tensor in zip(self._inputs, inputs, strict=True):
-                own.copy_(tensor)
-            graph, result = self._captured = self._captured or self._capture()
-            graph.replay()
-            return result
 
-    def _warm_up(self) -> Tensor:
-        """On the stream of the capture, since cuBLAS sets up a workspace for each stream."""
-        caller = torch.cuda.current_stream()
-        self._stream.wait_stream(caller)
-        with torch.cuda.stream(self._stream):
-            result = self._function(*self._inputs)
-        caller.wait_stream(self._stream)
-        result.record_stream(caller)
-        return result
+class ReplayedPredictions:
+    """A graph for each shape of batch and outfit: its first step is launched plainly, and its second is captured."""
 
-    def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        # A loader's pinning thread and NCCL's watchdog may call CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            return graph, self._function(*self._inputs)
+    def __init__(self, model: UDiT, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    def under(self, branches: Sequence[Prepared]) -> Callable[[Tensor, Tensor], list[Tensor]]:
+        """`model.predict` as a function of z_t and t. The next call overwrites its results."""
+        model, reader = self._model, object()
+        weights = tuple(parameter.data_ptr() for parameter in model.parameters())
+        fixed = graphs.signature(branches, self._device), weights, model.execution
+
+        def predict(z_t: Tensor, t: Tensor) -> list[Tensor]:
+            key = fixed, graphs.signature((z_t, t), self._device), torch.is_autocast_enabled(self._device.type)
+            if (graph := self._graphs.get(key)) is None:
+                if len(self._graphs) in (0, MOST_GRAPHS):
+                    self._graphs.clear()
+                    self._recorder = graphs.Recorder(self._device)
+                graph = _Graph(graphs.own_copy((z_t, t, branches)), reader)
+                predictions = self._recorder.launch(lambda: model.predict(*graph.inputs))
+                self._graphs[key] = graph
+                return predictions
+            graphs.refill(graph.inputs[:2], (z_t, t))
+            if graph.reader is not reader:
+                graphs.refill(graph.inputs[2], branches)
+                graph.reader = reader
+            graph.replay = graph.replay or self._recorder.capture(lambda: model.predict(*graph.inputs))
+            return graph.replay()
+
+        return torch.no_grad()(predict)

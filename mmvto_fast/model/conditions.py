@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.model.config import UDiTConfig
+from mmvto_fast.ops.attention.spans import pack_present
 from mmvto_fast.ops.tensors import can_read_values, check_tensor
 
 GARMENT_KINDS = ("upper", "lower", "full")
@@ -65,6 +66,15 @@ class Conditions(NamedTuple):
 
         return Conditions(*map(nulled, self, (0, MISSING_POINT, 0, MISSING_POINT, 0, 0)))
 
+    def packed(self, multiple: int = 1) -> Packed:
+        """With the present garments only, and blanks that nobody wears up to a `multiple`."""
+        kinds = torch.arange(len(GARMENT_KINDS), device=self.garments.device).expand(self.present.shape)
+        slots, *pools = pack_present(self.present, self.garments, self.garment_poses, kinds)
+        if multiple > 1 and (blanks := -len(pools[0]) % multiple):
+            pools = [torch.cat([pool, pool.new_zeros(blanks, *pool.shape[1:])]) for pool in pools]
+        garments, poses, kinds = pools
+        return Packed(self.agnostic, self.person_pose, garments, poses, kinds, slots, self.layout)
+
     def check(self, device: torch.device | None = None) -> None:
         """Raise unless the fields have the documented shapes and dtypes, and lie on `device`."""
         check_tensor("conditions.agnostic", self.agnostic, ("B", 3, "H", "W"), device=device)
@@ -82,6 +92,18 @@ class Conditions(NamedTuple):
                     raise ValueError(
                         f"conditions.layout must hold answers from 0 to under {LAYOUT_ANSWER_COUNTS}, got {answers}"
                     )
+
+
+class Packed(NamedTuple):
+    """Conditions for the fused pass, which then reads no value on the host: a CUDA graph can capture it."""
+
+    agnostic: Tensor
+    person_pose: Tensor
+    garments: Tensor  # [P, 3, H, W]
+    garment_poses: Tensor  # [P, 18, 2]
+    kinds: Tensor  # [P] int64
+    slots: Tensor  # [B, 3] int64: an index into `garments`, or -1
+    layout: Tensor
 
 
 class Features(NamedTuple):
@@ -108,13 +130,13 @@ def check_times(t: Tensor, batch: int, device: torch.device) -> None:
 
 
 def check_inputs(
-    config: UDiTConfig, device: torch.device, z_t: Tensor, t: Tensor, conditions: Conditions | Features
+    config: UDiTConfig, device: torch.device, z_t: Tensor, t: Tensor, conditions: Conditions | Packed | Features
 ) -> None:
     check_tensor("z_t", z_t, ("B", 3, "H", "W"), device=device)
     batch, _, height, width = z_t.shape
     config.check_resolution(height, width, "z_t")
     check_times(t, batch, device)
-    if isinstance(conditions, Conditions):
+    if isinstance(conditions, Conditions | Packed):
         check_tensor("conditions.agnostic", conditions.agnostic, z_t.shape)
     elif not isinstance(conditions, Features):
         raise TypeError(f"conditions must be Conditions or what encode() returned, got {type(conditions).__name__}")

@@ -13,17 +13,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mmvto_fast.model.conditions import Conditions, Features, Prepared
+from mmvto_fast.model.conditions import Conditions, Features, Packed, Prepared
 from mmvto_fast.model.encodings import positions, with_heat_maps
 from mmvto_fast.nn import fused
 from mmvto_fast.nn.blocks import Context, DiTBlock, ResBlock
 from mmvto_fast.nn.execution import Execution, in_weight_precision, is_plain
 from mmvto_fast.nn.fused import FeatureMap, Tokens, conv_for, norm_for
 from mmvto_fast.ops.attention.api import ATTENTION, attention_backend
-from mmvto_fast.ops.attention.spans import pack_present
 from mmvto_fast.ops.conv.api import Convolution
 from mmvto_fast.ops.conv.blocks import Stem, StemConv
-from mmvto_fast.ops.conv.passes import CONV
+from mmvto_fast.ops.conv.passes import select_conv
 from mmvto_fast.ops.norm.api import NORM
 from mmvto_fast.ops.tensors import compute_dtype, is_ordinary
 from mmvto_fast.ops.tokens.api import TOKENS
@@ -102,15 +101,24 @@ def dit(module: DiT, feature_map: Tensor, context: Context, projected: Sequence[
     return x.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
 
 
-def encode_garments(model: UDiT, conditions: Conditions, places: Tensor, kinds: Tensor) -> tuple[Tensor, Tensor]:
-    slots, images, poses, kinds = pack_present(conditions.present, conditions.garments, conditions.garment_poses, kinds)
+def encode_garments(
+    model: UDiT, conditions: Conditions | Packed, places: Tensor, kinds: Tensor
+) -> tuple[Tensor, Tensor]:
+    packed = conditions if isinstance(conditions, Packed) else conditions.packed()
+    # Selected, not indexed: an index's backward pass adds in no fixed order.
+    is_kind = packed.kinds[:, None] == torch.arange(len(kinds), device=kinds.device)
+    kinds = torch.where(is_kind[:, :, None], kinds, 0).sum(1, keepdim=True, dtype=kinds.dtype)
     # An empty batch runs too: it gives the encoder zero gradients, which DDP and FSDP wait for.
-    return model.garment_encoder(images, poses) + places + kinds[:, None], slots
+    return model.garment_encoder(packed.garments, packed.garment_poses) + places + kinds, packed.slots
+
+
+def reads_slots_on_device(model: UDiT, resolution: Sequence[int], batch_size: int) -> bool:
+    attention = backends(model, resolution, batch_size)["attention"]
+    return attention == "reference" or ATTENTION.backends[attention].reads_spans
 
 
 def prepare(model: UDiT, features: Features) -> Prepared:
-    attention = backends(model, features.resolution, len(features.person))["attention"]
-    if attention == "reference" or ATTENTION.backends[attention].reads_spans:
+    if reads_slots_on_device(model, features.resolution, len(features.person)):
         features = features._replace(slots=features.slots.to(features.person.device))
     projected = [
         fused.project_garments(block, features.garments)
@@ -121,7 +129,7 @@ def prepare(model: UDiT, features: Features) -> Prepared:
     return Prepared(features, projected)
 
 
-def backends(model: UDiT, resolution: tuple[int, int], batch_size: int) -> dict[str, str]:
+def backends(model: UDiT, resolution: Sequence[int], batch_size: int) -> dict[str, str]:
     config, execution = model.config, model.execution
     scalar = torch.empty((), dtype=compute_dtype(model.garment_kinds), device=model.garment_kinds.device)
     x = scalar.expand(batch_size, config.widths[0], *resolution)
@@ -129,7 +137,7 @@ def backends(model: UDiT, resolution: tuple[int, int], batch_size: int) -> dict[
     q = scalar.expand(batch_size, tokens, config.heads, config.dit_width // config.heads)
     return {
         "norm": NORM.select(execution.backend_for("norm"), x),
-        "conv": CONV.select(execution.backend_for("conv"), x, "3x3"),
+        "conv": select_conv(execution.backend_for("conv"), x, "3x3", (config.widths[0],) * 2, x.dtype, insists=False),
         "tokens": TOKENS.select(execution.backend_for("tokens"), q),
         "attention": attention_backend(q, execution.attention_for(q)) if execution.is_fused else "reference",
     }

@@ -1,5 +1,8 @@
 """The precision that a step computes in. Weights stay fp32."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 PRECISIONS = ("auto", "bf16", "fp32")
@@ -18,3 +21,16 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=resolve_precision(precision, device) == "bf16")
+
+
+@contextlib.contextmanager
+def exact_convs(precision: str) -> Iterator[None]:
+    """To enclose the backward pass too. Left alone, cuDNN multiplies fp32 in TF32, which has 10 bits."""
+    if precision != "fp32":
+        yield
+        return
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before

@@ -26,6 +26,7 @@ from mmvto_fast.model.conditions import (
     NUM_KEYPOINTS,
     Conditions,
     Features,
+    Packed,
     Prepared,
     check_inputs,
 )
@@ -164,30 +165,31 @@ class UDiT(Switchable):
         self.decoder = Decoder(config)
         self.configure(backend=backend, recompute=recompute)
 
-    def forward(self, z_t: Tensor, t: Tensor, conditions: Conditions | Features) -> Tensor:
+    def forward(self, z_t: Tensor, t: Tensor, conditions: Conditions | Packed | Features) -> Tensor:
         """`z_t` is [B, 3, H, W], and `t` is fp32 [B], from 0 (clean) to 1 (pure noise)."""
         check_inputs(self.config, self.garment_kinds.device, z_t, t, conditions)
-        features = self.encode(conditions) if isinstance(conditions, Conditions) else conditions
+        features = conditions if isinstance(conditions, Features) else self.encode(conditions)
         return self.predict(z_t, t, [Prepared(features)])[0]
 
-    def encode(self, conditions: Conditions) -> Features:
+    def encode(self, conditions: Conditions | Packed) -> Features:
         """Run the person and garment encoders. The fused pass encodes only the garments that are present."""
-        conditions.check(self.garment_kinds.device)
+        if isinstance(conditions, Conditions):
+            conditions.check(self.garment_kinds.device)
         height, width = conditions.agnostic.shape[2:]
         self.config.check_resolution(height, width, "conditions.agnostic")
         person = self.person_encoder(conditions.agnostic, conditions.person_pose)
         places = positions(height // self.config.stride, width // self.config.stride, person.shape[2], person)
-        kinds = self.garment_kinds.to(person.dtype).expand(len(person), -1, -1)
-        garments, slots = self.encode_garments(conditions, places, kinds)
+        garments, slots = self.encode_garments(conditions, places, self.garment_kinds.to(person.dtype))
         return Features(person, garments, slots, conditions.layout, (height, width))
 
     @fused_by(fused.encode_garments)
-    def encode_garments(self, conditions: Conditions, places: Tensor, kinds: Tensor) -> tuple[Tensor, Tensor]:
+    def encode_garments(self, conditions: Any, places: Tensor, kinds: Tensor) -> tuple[Tensor, Tensor]:
         """As in the paper, an absent garment's features are 0."""
+        kinds = kinds.expand(len(conditions.garments), -1, -1)
         images, poses, kinds = (x.flatten(0, 1) for x in (conditions.garments, conditions.garment_poses, kinds))
         present = conditions.present.to(images.device, non_blocking=True).view(-1, 1, 1)
         garments = (self.garment_encoder(images, poses) + places + kinds[:, None]) * present
-        return garments, torch.arange(len(garments), device="cpu").view(-1, len(GARMENT_KINDS))
+        return garments, torch.arange(len(garments), device=conditions.present.device).view(-1, len(GARMENT_KINDS))
 
     @fused.without_autocast_when_fused
     def conditioning_tokens(self, t: Tensor, layout: Tensor) -> Tensor:

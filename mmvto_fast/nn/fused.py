@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmvto_fast.nn.execution import Execution, checkpointed, in_weight_precision, is_plain
-from mmvto_fast.ops.attention import attention_backend, joined_attention, packed_garment_attention
+from mmvto_fast.ops.attention import joined_attention, packed_garment_attention, sdpa
+from mmvto_fast.ops.attention.api import garment_form, pinned, select_attention
 from mmvto_fast.ops.attention.projected import AttendToGarments
 from mmvto_fast.ops.conv import blocks
 from mmvto_fast.ops.conv.api import Convolution, NormConv
-from mmvto_fast.ops.conv.passes import CONV
+from mmvto_fast.ops.conv.passes import select_conv
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import distinct
 from mmvto_fast.ops.norm.api import NORM, FiLMGroupNorm, Norm, NormParameters, checked_parameters
@@ -60,7 +61,7 @@ def conv_for(layer: Any, x: Tensor, execution: Execution) -> Conv | None:
     if form is None or (form != "linear" and x.dim() != 4):
         return None
     dtype = compute_dtype(weight)
-    backend = CONV.select(execution.backend_for("conv"), x, form, dtype)
+    backend = select_conv(execution.backend_for("conv"), x, form, weight.shape[:2], dtype, insists=False)
     return None if backend == "reference" else Conv(form, dtype, backend, keeps_operands=execution.recompute == "none")
 
 
@@ -253,9 +254,11 @@ def _gelu_linear(layer: Any, x: Tensor, execution: Execution) -> Tensor:
 
 def _attend_to_garments(block: DiTBlock, q: Tensor, context: Context) -> Tensor:
     execution, garments = block.execution, context.garments
-    attention, conv = attention_backend(q, execution.attention_for(q)), conv_for(block.cross_kv, garments, execution)
+    misfit = sdpa.misfit(q, garments.shape[1], context.slots.shape[1])
+    attention = select_attention(q, execution.attention_for(q), garment_form(context.slots), misfit)
+    conv = conv_for(block.cross_kv, garments, execution)
     if context.projected is not None or conv is None or conv.keeps_operands or attention == "reference":
         k, v = context.projected or project_garments(block, garments)
         return packed_garment_attention(q, k, v, context.slots, absent="zeros", backend=attention)
     tokens = TOKENS.select(execution.backend_for("tokens"), q)
-    return AttendToGarments.apply(q, garments, block.cross_kv.weight, context.slots, conv, tokens, attention)
+    return AttendToGarments.apply(q, garments, block.cross_kv.weight, context.slots, conv, tokens, pinned(attention, q))

@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode  # th
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # the one way to see every op
-from torch.utils._pytree import tree_leaves as tree_leaves  # finds the tensors among an op's arguments
+from torch.utils._pytree import tree_leaves as tree_leaves  # finds the tensors among nested arguments
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _aten = torch.ops.aten
@@ -30,7 +31,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 CONV_METHOD = "_conv_forward"
 
 # One launch for a list of tensors.
-zero_each_, lerp_each_ = torch._foreach_zero_, torch._foreach_lerp_
+zero_each_, lerp_each_, norm_each = torch._foreach_zero_, torch._foreach_lerp_, torch._foreach_norm
 
 # The public `scaled_dot_product_attention` hides the log-sum-exp, which skipping absent garments needs.
 sdpa = SimpleNamespace(
@@ -96,6 +97,28 @@ def release_saved_tensors(ctx: Any) -> None:
     """Unless the graph is retained, let a long backward pass free each saved tensor as it finishes with it."""
     if not torch.compiler.is_compiling():
         ctx.maybe_clear_saved_tensors()
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """From inside a backward pass. No hook runs at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def end_broken_capture(device: torch.device, pool: Any) -> None:
+    """When CUDA has given up a capture, PyTorch's allocator and its default generator still take it to be under way."""
+    with contextlib.suppress(RuntimeError):  # later versions have done this
+        torch._C._cuda_endAllocateToPool(device.index, pool.id)
+    generator = torch.cuda.default_generators[device.index]
+    generator.graphsafe_set_state(generator.clone_state())
+
+
+def step_unless(optimizer: torch.optim.Optimizer, skips: Tensor) -> None:
+    """The way in which `GradScaler` has a fused optimiser skip a step on the device."""
+    optimizer.found_inf = skips.float()  # type: ignore[attr-defined]
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.found_inf  # type: ignore[attr-defined]
 
 
 def configure_dynamo(**settings: Any) -> None:

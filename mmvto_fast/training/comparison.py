@@ -1,6 +1,7 @@
 """The same training steps on the reference and on the fused model."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,15 +12,16 @@ from mmvto_fast.bench.memory import measure_pass
 from mmvto_fast.bench.rows import Row, contests, stamped
 from mmvto_fast.bench.timing import seconds_per_call, summary
 from mmvto_fast.data import Procedural, collate
-from mmvto_fast.diffusion.loss import diffusion_loss
+from mmvto_fast.diffusion.schedule import stratified_times
 from mmvto_fast.environment import free_bytes
 from mmvto_fast.model.conditions import GARMENT_KINDS, Conditions
 from mmvto_fast.model.precision import autocast
 from mmvto_fast.model.synthetic import randomize
 from mmvto_fast.model.udit import UDiT
+from mmvto_fast.training.graphed import GraphedPasses
 from mmvto_fast.training.optimizer import make_optimizer
 from mmvto_fast.training.plan import Setup, plan_step
-from mmvto_fast.training.step import accumulate_gradients, update_if_finite
+from mmvto_fast.training.step import MicroBatch, accumulate_gradients, micro_batch_loss, update_if
 
 MEMORY_FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 _LEARNING_RATE = 1e-5
@@ -29,9 +31,14 @@ Batch = tuple[Tensor, Conditions]
 
 
 class TrainingStep:
-    """Each call trains the model on the next batch, with clipping and Adam. The same seed gives the same noise."""
+    """Each call trains the model on the next batch, with clipping and Adam. The same seed gives the same noise.
 
-    def __init__(self, model: UDiT, batches: Sequence[Batch], precision: str, seed: int = 0) -> None:
+    On a GPU the fused model's passes are CUDA graphs, as in the trainer, from the second call on.
+    """
+
+    def __init__(
+        self, model: UDiT, batches: Sequence[Batch], precision: str, seed: int = 0, cuda_graphs: bool = True
+    ) -> None:
         self.model, self.precision, self.device = model, precision, batches[0][0].device
         self.optimizer = make_optimizer(model.parameters(), "adam", _LEARNING_RATE)
         self.losses: list[Tensor] = []
@@ -39,15 +46,28 @@ class TrainingStep:
         samples, _, height, width = batches[0][0].shape
         with autocast(precision, self.device):
             self.backends = model.backends((height, width), samples)
+        self.graphed = None
+        if cuda_graphs and self.device.type == "cuda" and model.execution.is_fused:
+            self.graphed = GraphedPasses(model, "epsilon", precision, warnings.warn)
 
     def __call__(self) -> None:
-        loss, norm = accumulate_gradients(self.model, [(1.0, self.loss)], self.precision)
-        update_if_finite(self.optimizer, norm.item())
+        if self.graphed:
+            loss, norm = self.graphed.accumulate([(1.0, self._next_batch)], clip=1.0)
+        else:
+            loss, norm = accumulate_gradients(self.model, [(1.0, self.loss)], self.precision)
+        update_if(self.optimizer, norm.isfinite())
         self.losses.append(loss)
+
+    def _next_batch(self) -> MicroBatch:
+        images, conditions = next(self._batches)
+        t = stratified_times(len(images), self.device, self._generator)
+        return MicroBatch(
+            images, conditions, t, torch.randn(images.shape, device=self.device, generator=self._generator)
+        )
 
     def loss(self) -> Tensor:
         with autocast(self.precision, self.device):
-            return diffusion_loss(self.model, *next(self._batches), generator=self._generator)
+            return micro_batch_loss(self.model, "epsilon", self._next_batch())
 
 
 def outfit_batches(

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from mmvto_fast.data import ExampleDataset
 from mmvto_fast.diffusion.loss import diffusion_loss
-from mmvto_fast.model.precision import autocast
+from mmvto_fast.model.precision import autocast, exact_convs
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.training import draws
 from mmvto_fast.training.loader import Request, load
@@ -34,7 +34,7 @@ def held_out_loss(
     for number, (batch, faults) in zip(numbers, load(dataset, requests, 0, ranks.device), strict=False):
         all_faults += faults
         try:
-            with autocast(precision, ranks.device):
+            with autocast(precision, ranks.device), exact_convs(precision):
                 if batch is None:
                     losses = [stand_in_loss(model, model.config, ranks.device) * math.nan for _ in HELD_OUT_TIMES]
                 else:

@@ -1,14 +1,14 @@
 """The state that training changes: the weights, the optimiser and the moving average."""
 
-import math
+import contextlib
+import time
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mmvto_fast.diffusion.loss import diffusion_loss
 from mmvto_fast.model import storage
 from mmvto_fast.model.conditions import GARMENT_KINDS, LAYOUT_ANSWER_COUNTS
 from mmvto_fast.model.config import UDiTConfig
@@ -17,19 +17,27 @@ from mmvto_fast.model.trained_on import TrainedOn
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.training import draws
 from mmvto_fast.training.ema import MovingAverage
+from mmvto_fast.training.graphed import GraphedPasses
 from mmvto_fast.training.loader import Loaded
 from mmvto_fast.training.optimizer import make_optimizer, optimizer_tensors, set_learning_rate
-from mmvto_fast.training.parallel import compile_blocks, distribute, stand_in_loss, whole
+from mmvto_fast.training.parallel import compile_blocks, distribute, stand_in_batch, whole
 from mmvto_fast.training.ranks import Ranks
 from mmvto_fast.training.recipe import Recipe
-from mmvto_fast.training.step import accumulate_gradients
+from mmvto_fast.training.step import MicroBatch, accumulate_gradients, micro_batch_loss, update_if
+from mmvto_fast.training.watching import say
 
 # The targets are of the order of 1, and so is an untrained model's loss. Above this, the weights are ruined.
 MAX_LOSS = 1e4
 
 
-def is_sound(loss: float, gradient_norm: float) -> bool:
-    return loss <= MAX_LOSS and math.isfinite(gradient_norm)
+def is_sound(loss: Tensor, gradient_norm: Tensor) -> Tensor:
+    return (loss <= MAX_LOSS) & gradient_norm.isfinite()
+
+
+def replays_graphs(recipe: Recipe, ranks: Ranks) -> bool:
+    """FSDP2 frees and gathers the weights in every pass, which a graph cannot follow."""
+    is_sharded = recipe.parallel == "fsdp" and ranks.store is not None
+    return recipe.cuda_graphs and ranks.device.type == "cuda" and not (is_sharded or recipe.compile)
 
 
 class Gradients(NamedTuple):
@@ -40,6 +48,8 @@ class Gradients(NamedTuple):
     seen: Tensor  # 1 for each garment kind, then each question's answers, that the model was given
     faults: list[str]  # of the samples that were replaced
     failure: str | None  # why the loader gave no batch, in which case the gradients mean nothing
+    garments: int  # that the model was given
+    data_wait_seconds: float
 
 
 def as_trained_on(seen: Tensor) -> TrainedOn:
@@ -58,7 +68,12 @@ class Learner:
         self.udit = UDiT(config, recipe.backend, recipe.recompute)
         if initial_weights is not None:
             self.udit.load_state_dict(storage.read_weights(initial_weights, self.udit.state_dict(), "cpu"))
-        self.model = distribute(self.udit, recipe.parallel, ranks, recipe.precision)
+        self._graphed = None
+        if replays_graphs(recipe, ranks):
+            self.model: nn.Module = self.udit.to(ranks.device)
+            self._graphed = GraphedPasses(self.udit, recipe.loss, recipe.precision, say, ranks.count)
+        else:
+            self.model = distribute(self.udit, recipe.parallel, ranks, recipe.precision)
         if recipe.compile:
             compile_blocks(self.udit)
         self._parameters = dict(self.udit.named_parameters())
@@ -74,12 +89,17 @@ class Learner:
         faults: list[str] = []
         failures: list[str] = []
         seen = torch.zeros(len(GARMENT_KINDS) + sum(LAYOUT_ANSWER_COUNTS), device=device)
+        garments, waited = 0, 0.0
 
-        def loss(positions: range) -> Tensor:
+        def fetch(positions: range) -> MicroBatch:
+            nonlocal garments, waited
+            start = time.perf_counter()
             batch, new_faults = item = next(loaded)
-            if batch is None:
+            waited += time.perf_counter() - start
+            if batch is None:  # a pass on noise, by which this rank still takes part in the collectives
                 failures.extend(new_faults)
-                return stand_in_loss(self.model, self.udit.config, device)
+                images, conditions = stand_in_batch(self.udit.config, device)
+                return MicroBatch(images, conditions, images.new_zeros(1), images)
             faults.extend(new_faults)
             self._latest = positions, item
             images, conditions = batch.to(device)
@@ -88,31 +108,38 @@ class Learner:
             conditions = draws.dropped(recipe.seed, step, positions, conditions, recipe.condition_dropout)
             seen.index_fill_(0, conditions.present.any(0).nonzero()[:, 0].to(device, non_blocking=True), 1)
             seen.index_fill_(0, (conditions.layout + self._seen_offsets).flatten(), 1)
+            garments += int(conditions.present.sum())
             t = draws.times(recipe.seed, step, positions, recipe.batch_size, recipe.time_shift)
-            return diffusion_loss(
-                self.model,
-                images,
-                conditions,
-                space=recipe.loss,
-                t=t.to(device, non_blocking=True),
-                noise=draws.noise(recipe.seed, step, positions, images),
-            )
+            noise = draws.noise(recipe.seed, step, positions, images)
+            return MicroBatch(images, conditions, t.to(device, non_blocking=True), noise)
+
+        def loss(positions: range) -> Tensor:
+            return micro_batch_loss(self.model, recipe.loss, fetch(positions))
 
         samples = sum(map(len, micro_batches))
-        losses = [(len(positions) / samples, partial(loss, positions)) for positions in micro_batches]
-        total, norm = accumulate_gradients(self.model, losses, recipe.precision, recipe.clip)
-        return Gradients(total, norm, seen, faults, failures[0] if failures else None)
+        shares = [(len(positions) / samples, positions) for positions in micro_batches]
+        if self._graphed:
+            total, norm = self._graphed.accumulate([(share, partial(fetch, at)) for share, at in shares], recipe.clip)
+        else:
+            losses = [(share, partial(loss, at)) for share, at in shares]
+            total, norm = accumulate_gradients(self.model, losses, recipe.precision, recipe.clip)
+        return Gradients(total, norm, seen, faults, failures[0] if failures else None, garments, waited)
+
+    def launching_plainly(self) -> contextlib.AbstractContextManager[Any]:
+        return self._graphed.paused() if self._graphed else contextlib.nullcontext()
 
     def passes_trial(self, step: int) -> bool:
         """Whether the latest micro-batch, with the noise of `step`, is sound on every rank. No weight changes."""
         assert self._latest is not None
         positions, item = self._latest
         trial = self.gradients(step, [positions], iter([item]))
-        return is_sound(*self._ranks.gather(torch.stack([trial.loss, trial.norm])).mean(0).tolist())
+        return bool(is_sound(*self._ranks.gather(torch.stack([trial.loss, trial.norm])).mean(0)))
 
-    def update(self, step: int) -> None:
+    def update(self, step: int, is_sound: Tensor) -> None:
         set_learning_rate(self._optimizer, self._recipe.learning_rate_at(step))
-        self._optimizer.step()
+        update_if(self._optimizer, is_sound)
+
+    def update_average(self, step: int) -> None:
         if self._average:
             self._average.update(step)
 

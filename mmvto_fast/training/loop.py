@@ -5,13 +5,14 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
 
 from mmvto_fast.data import ExampleDataset, NoSuchSplit, open_dataset
 from mmvto_fast.formats import shortened
@@ -22,13 +23,15 @@ from mmvto_fast.training.held_out import HELD_OUT_TIMES, held_out_loss
 from mmvto_fast.training.learner import as_trained_on, is_sound
 from mmvto_fast.training.loader import Loaded, Request, load, micro_batch_positions
 from mmvto_fast.training.memory_advice import advising_on_memory
+from mmvto_fast.training.profiling import traced
 from mmvto_fast.training.ranks import Ranks
 from mmvto_fast.training.recipe import MAX_MICRO_BATCH_PIXELS, Recipe, Stage
 from mmvto_fast.training.rescue import saving_on_failure
 from mmvto_fast.training.run import Run
 from mmvto_fast.training.settings import model_config
 from mmvto_fast.training.signals import caught_signals
-from mmvto_fast.training.watching import peak_memory_gib, say, traced
+from mmvto_fast.training.throughput import peak_tflops, training_flops
+from mmvto_fast.training.watching import peak_memory_gib, say
 
 MAX_WORKERS = 8  # by default, for each rank
 PROFILED_STEP = 3  # of those that this command runs; the first ones allocate and compile
@@ -113,11 +116,13 @@ class _Report(NamedTuple):
     loss: float
     gradient_norm: float
     bad_samples: float
+    garments: float
+    data_wait_seconds: float
     peak_memory_gib: float
     signal: float
     out_of_time: float
     save_is_due: float
-    loader_failed: float
+    has_data: float  # 0 if the loader failed, and in the row of a rank that never reported
 
 
 class _Loop:
@@ -152,7 +157,10 @@ class _Loop:
         requests = self._requests(steps, micro_batches, len(dataset))
         with closing(load(dataset, requests, self._workers(), self.ranks.device)) as loaded:
             for step in steps:
-                with traced(run.folder / f"trace-{step}.json") if step == self.traced_step else nullcontext():
+                with ExitStack() as watching:
+                    if step == self.traced_step:
+                        watching.enter_context(run.learner.launching_plainly())
+                        watching.enter_context(traced(run.folder / f"trace-{step}.json", run.learner.udit))
                     report, row = self._step(step, number, micro_batches, loaded)
                 try:
                     if held_out and (step % recipe.held_out_every == 0 or step == end):
@@ -225,28 +233,31 @@ class _Loop:
         self, step: int, stage_number: int, micro_batches: list[range], loaded: Iterator[Loaded]
     ) -> tuple[_Report, dict[str, Any]]:
         recipe, run, device, start = self.recipe, self.run, self.ranks.device, time.perf_counter()
-        loss, norm, seen, faults, failure = run.learner.gradients(step, micro_batches, loaded)
+        loss, norm, seen, faults, failure, garments, waited = run.learner.gradients(step, micro_batches, loaded)
         self._warn_of(faults, "skipping a sample")
         now = time.monotonic()
         is_due = now - self.last_save >= 60 * recipe.save_minutes or step % (recipe.save_every or recipe.steps) == 0
-        requests = max(self.signals, default=0), now >= self.deadline, is_due, failure is not None
-        on_host = torch.tensor([len(faults), peak_memory_gib(device), *requests]).to(device, non_blocking=True)
-        table = self.ranks.gather(torch.cat([torch.stack([loss, norm]), on_host, seen]))  # the step's one wait
-        largest, seen = table.amax(0).split([len(_Report._fields), len(seen)])
-        report = _Report(*largest.tolist())._replace(
-            loss=table[:, 0].mean().item(), bad_samples=table[:, 2].sum().item()
-        )
-        if report.loader_failed:
+        requests = max(self.signals, default=0), now >= self.deadline, is_due, failure is None
+        on_host = torch.tensor([len(faults), garments, waited, peak_memory_gib(device), *requests])
+        table = self.ranks.pooled(torch.cat([torch.stack([loss, norm]), on_host.to(device, non_blocking=True), seen]))
+        pooled = _pooled(table)
+        sound = is_sound(pooled[0], pooled[1]) & (pooled[len(_Report._fields) - 1] > 0)
+        pooled = run.start_update(sound, torch.cat([pooled, sound[None]]))  # the step's one wait
+        numbers, seen, updated = pooled.split([len(_Report._fields), len(seen), 1])
+        report = _Report(*numbers.tolist())
+        if not report.has_data:
+            run.cancel_step()
             failure = next(filter(None, self.ranks.on_each(lambda: failure)))
             if run.has_steps_to_save and run.passes_trial():
                 run.save(self.ranks)
             raise ValueError(failure)
-        updated = is_sound(report.loss, report.gradient_norm)
-        run.finish_step(updated, as_trained_on(seen))
+        run.finish_step(bool(updated), as_trained_on(seen))
 
         self.samples += recipe.batch_size
         self.bad_samples += int(report.bad_samples)
-        seconds = time.perf_counter() - start
+        seconds, resolution = time.perf_counter() - start, recipe.stage_of(step).resolution
+        tflops = training_flops(run.learner.udit.config, resolution, recipe.batch_size, int(report.garments)) / 1e12
+        peak = peak_tflops(device, run.precision)
         return report, {
             "step": step,
             "stage": stage_number,
@@ -257,6 +268,9 @@ class _Loop:
             "bad_samples": int(report.bad_samples),
             "seconds": seconds,
             "images_per_second": recipe.batch_size / seconds,
+            "tflops_per_second": tflops / seconds,
+            "mfu": peak and tflops / seconds / (peak * self.ranks.count),
+            "data_wait_seconds": report.data_wait_seconds,
             "peak_memory_gib": report.peak_memory_gib,
         }
 
@@ -272,6 +286,16 @@ class _Loop:
             if fault not in self.known_faults:
                 self.known_faults.add(fault)
                 say(f"warning: {context}: {shortened(fault)}")
+
+
+def _pooled(table: Tensor) -> Tensor:
+    """From each rank's report, and what it has seen, to one for them all."""
+    pooled, column = table.amax(0), _Report._fields.index
+    pooled[column("loss")] = table[:, column("loss")].mean()
+    pooled[column("has_data")] = table[:, column("has_data")].amin()
+    for name in ("bad_samples", "garments"):
+        pooled[column(name)] = table[:, column(name)].sum()
+    return pooled
 
 
 def _finite(value: float) -> float | None:

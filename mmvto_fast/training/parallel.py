@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mmvto_fast.diffusion.loss import diffusion_loss
+from mmvto_fast.model.conditions import Conditions
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import autocast
 from mmvto_fast.model.synthetic import random_batch
@@ -47,9 +48,13 @@ def shard_units(model: UDiT) -> list[nn.Module]:
     return [model.person_encoder, model.garment_encoder, model.image_encoder, *model.dit.blocks, model.decoder]
 
 
+def stand_in_batch(config: UDiTConfig, device: torch.device) -> tuple[Tensor, Conditions]:
+    return random_batch([1], (4 * config.stride,) * 2, device)
+
+
 def stand_in_loss(model: nn.Module, config: UDiTConfig, device: torch.device) -> Tensor:
     """A small pass on noise, by which a rank without data takes part in the collectives."""
-    return diffusion_loss(model, *random_batch([1], (4 * config.stride,) * 2, device))
+    return diffusion_loss(model, *stand_in_batch(config, device))
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
+from mmvto_fast.training.graphed import garment_multiple
 from mmvto_fast.training.optimizer import OPTIMIZERS
 from mmvto_fast.training.parallel import PARALLEL_MODES, shard_units
 from mmvto_fast.training.ranks import Ranks
@@ -25,6 +26,8 @@ GIB = 2**30
 # What counting cannot see: the CUDA context, cuDNN's and cuBLAS's workspaces, and gaps between the allocator's blocks.
 # An allowance, not yet measured on a GPU.
 _FIXED_ROOM, _ROOM_PER_ACTIVATION_BYTE = GIB, 0.1
+# The graphs share one pool, which keeps the blocks of every bucket's sizes, and each has its own copy of a batch.
+_POOL_PER_ACTIVATION_BYTE = 0.25
 # The image, the agnostic image and three garments in fp32, before and after condition dropout.
 _BATCH_BYTES_PER_PIXEL = 2 * 5 * 3 * 4
 # torchao keeps one fp32 scale for each block of values, and leaves small or ragged tensors in fp32.
@@ -52,6 +55,7 @@ class Setup:
     optimizer: str = "adam"
     ema: str = "device"
     parallel: str = "ddp"
+    cuda_graphs: bool = True
     device_type: str = "cuda"  # whose backends and autocast rules are counted
 
     def __post_init__(self) -> None:
@@ -66,6 +70,10 @@ class Setup:
     @property
     def samples_per_rank(self) -> int:
         return self.batch_size // self.ranks
+
+    @property
+    def replays_graphs(self) -> bool:
+        return self.cuda_graphs and self.device_type == "cuda" and (self.parallel == "ddp" or self.ranks == 1)
 
     def count(self, samples: int) -> PassCount:
         settings = self.backend, self.recompute, self.precision, self.device_type
@@ -102,8 +110,8 @@ def _plan(setup: Setup, count: PassCount, counted_samples: int, samples: int) ->
     sizes, largest_unit = _parameter_sizes(setup.config)
     shards = min(setup.ranks, setup.ranks_per_node) if setup.parallel == "fsdp" else 1
     weights = 4 * sum(sizes) // shards
-    # Without accumulation or other ranks, the gradients appear only as the activations go.
-    holds_gradients = setup.ranks > 1 or setup.samples_per_rank > samples
+    # Without graphs, accumulation or other ranks, the gradients appear only as the activations go.
+    holds_gradients = setup.replays_graphs or setup.ranks > 1 or setup.samples_per_rank > samples
     memory = {
         "weights": weights,
         "gradients": weights if holds_gradients else count.peak_with_gradients - count.peak,
@@ -113,6 +121,9 @@ def _plan(setup: Setup, count: PassCount, counted_samples: int, samples: int) ->
         "batch": samples * math.prod(setup.resolution) * _BATCH_BYTES_PER_PIXEL,
         "activations": count.peak * scale,
     }
+    if setup.replays_graphs:
+        buckets = len(GARMENT_KINDS) * samples // garment_multiple(samples) + 1
+        memory["graphs"] = buckets * memory["batch"] // 2 + int(_POOL_PER_ACTIVATION_BYTE * memory["activations"])
     room = _FIXED_ROOM + int(_ROOM_PER_ACTIVATION_BYTE * memory["activations"])
     work = (total * setup.batch_size // counted_samples for total in (count.flops, count.traffic.total()))
     return Plan(memory, room, count.saved * scale, *work)
@@ -165,6 +176,7 @@ def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]
         ranks_per_node=ranks.per_node,
         precision=resolve_precision(recipe.precision, ranks.device),
         device_type=ranks.device.type,
+        cuda_graphs=recipe.cuda_graphs and not recipe.compile,
         **{name: getattr(recipe, name) for name in names},
     )
     if ranks.device.type == "cpu" and recipe.ema != "off":  # the host is the device, so moving the EMA frees nothing

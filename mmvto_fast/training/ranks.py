@@ -34,11 +34,15 @@ class Ranks:
 
     def gather(self, values: Tensor) -> Tensor:
         """Every rank's vector, as the rows of a table on the host. Waits for the device."""
+        return self.pooled(values).cpu()
+
+    def pooled(self, values: Tensor) -> Tensor:
+        """The same table, left on the device."""
         table = values.new_zeros(self.count, len(values))
         table[self.index] = values
         if self.count > 1:
             dist.all_reduce(table, group=self.group)  # a tree, where an all-gather of a few bytes would go round a ring
-        return table.cpu()
+        return table
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
         """Run `action` on rank 0 alone. Every rank gets its result or raises its error, so none is left waiting."""

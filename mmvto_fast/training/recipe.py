@@ -75,6 +75,7 @@ class Recipe:
     precision: str = "auto"
     parallel: str = "ddp"
     compile: bool = False
+    cuda_graphs: bool = True
     deterministic: bool = False
     workers: int | None = None
 
@@ -159,7 +160,10 @@ _RULES: dict[str, _Rule] = {
 }
 for _names, _rule in (
     ("checkpoint data", ("a path", lambda value: isinstance(value, str) and 0 < len(value) <= MAX_PATH)),
-    ("warmup_each_stage compile deterministic tensorboard", ("true or false", lambda value: isinstance(value, bool))),
+    (
+        "warmup_each_stage compile cuda_graphs deterministic tensorboard",
+        ("true or false", lambda value: isinstance(value, bool)),
+    ),
     ("condition_dropout layout_dropout", _number("from 0 to 1", lambda value: 0 <= value <= 1)),
     ("time_shift learning_rate clip save_minutes", _number("above 0", lambda value: 0 < value <= sys.float_info.max)),
     ("height width", _whole_number(1, MAX_SIDE)),

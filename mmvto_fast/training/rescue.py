@@ -55,7 +55,7 @@ class _Alarm:
     def sound(self, error: Exception) -> str | None:
         """Wait for the save. Returns what went wrong on another rank, if that came first and differs."""
         rank, cause = self._run.ranks.index, shortened(str(error))
-        first = json.dumps([self._run.position.step, rank, cause])
+        first = json.dumps([self._run.step_reached, rank, cause])
         with suppress(dist.DistError):  # the store has gone with its process
             first = self._store.compare_set("failure", "", first).decode()
             if self._is_saver:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from mmvto_fast.bench.first_use import check_on_first_use
 from mmvto_fast.data import ExampleDataset
 from mmvto_fast.environment import environment
 from mmvto_fast.formats import shortened
@@ -50,19 +52,20 @@ class Run:
         self.saved_step = step = self.position.step
         self.failed_trials = 0  # in a row
         self._newest_is_proven = False  # by a sound step from it
-        self._is_torn = False  # while an update is under way, and for good if it fails
+        self._has_diverged = False
+        self._update: Any = None  # while one is under way, and for good if it fails: the event of its start
         self._updating = threading.Condition()
         self._updated = torch.get_device_module(ranks.device).Event()
 
         last = recipe.stages[-1]
         self.precision = resolve_precision(recipe.precision, ranks.device)
+        samples = min(recipe.micro_batch_in(last), recipe.batch_size // ranks.count)
+        ranks.on_each(lambda: check_on_first_use(self.learner.udit, last.resolution, samples, self.precision, self.say))
         facts = {
             "weights": "raw" if recipe.ema == "off" else "ema",
             "precision": self.precision,
             "ranks": ranks.count,
-            "backends": self.learner.backends(
-                last.resolution, min(recipe.micro_batch_in(last), recipe.batch_size // ranks.count)
-            ),
+            "backends": self.learner.backends(last.resolution, samples),
             "environment": environment(ranks.device),
         }
         self._description = run_folder.describe(recipe, facts)
@@ -85,8 +88,14 @@ class Run:
 
     @property
     def has_steps_to_save(self) -> bool:
-        is_in_doubt = self._is_torn or self.position.skipped_in_a_row or self.failed_trials
-        return self.position.step > self.saved_step and not is_in_doubt
+        """An update that waits behind a rank which has failed never starts, and leaves the state whole."""
+        is_in_doubt = self._has_diverged or self.position.skipped_in_a_row or self.failed_trials
+        return self.position.step > self.saved_step and not (is_in_doubt or self._is_torn())
+
+    @property
+    def step_reached(self) -> int:
+        """Counting one that the other ranks may go on to finish."""
+        return self.position.step + (self._update is not None)
 
     def say(self, text: str) -> None:
         if self.ranks.is_leader:
@@ -101,18 +110,33 @@ class Run:
             + ", ".join(f"{family} on {backend}" for family, backend in backends.items())
         )
 
+    def start_update(self, is_sound: Tensor, report: Tensor) -> Tensor:
+        """Queue the update, which the device skips unless `is_sound`, and only then wait for the `report` on the host.
+
+        So the device has work while the host reads it. `finish_step` or `cancel_step` must follow.
+        """
+        report, started = report.to("cpu", non_blocking=True), torch.get_device_module(self.ranks.device).Event()
+        started.record()
+        with self._updating:
+            self._update = started
+        self.learner.update(self.position.step + 1, is_sound)
+        started.synchronize()
+        return report
+
+    def cancel_step(self) -> None:
+        self._update = None
+
     def finish_step(self, is_sound: bool, seen: TrainedOn) -> None:
-        """Apply the gradients, or else count the step as skipped."""
+        """Count the step as done or as skipped."""
         position = self.position
         with self._updating:
-            self._is_torn = True
+            if is_sound:
+                self.learner.update_average(position.step + 1)
+                position.trained_on = position.trained_on and position.trained_on | seen
             position.step += 1
             position.skipped_in_a_row = 0 if is_sound else position.skipped_in_a_row + 1
-            if is_sound:
-                self.learner.update(position.step)
-                position.trained_on = position.trained_on and position.trained_on | seen
             self._updated.record()
-            self._is_torn = False
+            self._update = None
             self._updating.notify()
         if is_sound and not self._newest_is_proven:
             self._newest_is_proven = True
@@ -152,7 +176,7 @@ class Run:
 
         Returns the step to resume from, and whether even that is no use.
         """
-        self._is_torn = True
+        self._has_diverged = True
         if self._newest_is_proven or not self.saved_step:
             return self.saved_step, False
         for step in self.ranks.on_leader(self._checkpoints.steps)[-2::-1]:
@@ -199,6 +223,12 @@ class Run:
         if savers.group is None:  # gathering shards takes the main group; --resume then exports them
             self.export(self.folder, savers)
         self.say(f"saved step {step} in {self.folder}")
+
+    def _is_torn(self) -> bool:
+        try:
+            return self._update is not None and self._update.query()
+        except RuntimeError:  # the device is lost
+            return True
 
     def _claim(self, resume: bool, resources: ExitStack) -> tuple[list[int], dict[str, Any]]:
         """The checkpoints' steps, and what `config.json` says of the exported weights."""

@@ -1,13 +1,13 @@
-"""One optimiser step, in two halves with its only wait for the device between them:
+"""One optimiser step, in two halves:
 
 loss, norm = accumulate_gradients(model, [(1.0, lambda: diffusion_loss(model, images, conditions))], "bf16")
-updated = update_if_finite(optimizer, norm.item())
+updated = update_if_finite(optimizer, norm.item())    # or, with no wait: update_if(optimizer, norm.isfinite())
 """
 
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,28 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mmvto_fast.model.precision import autocast
+from mmvto_fast.diffusion.loss import LossSpace, diffusion_loss
+from mmvto_fast.model.conditions import Conditions, Packed
+from mmvto_fast.model.precision import autocast, exact_convs
 from mmvto_fast.ops.conv.passes import accumulating_in_place
+from mmvto_fast.ops.torch_internals import step_unless
 from mmvto_fast.training.parallel import whole
 
 # A micro-batch's share of this rank's samples, and a function that runs its forward pass and returns its mean loss.
 MicroLoss = tuple[float, Callable[[], Tensor]]
+
+
+class MicroBatch(NamedTuple):
+    """With its random draws made."""
+
+    images: Tensor
+    conditions: Conditions | Packed
+    t: Tensor
+    noise: Tensor
+
+
+def micro_batch_loss(model: nn.Module, space: LossSpace, batch: MicroBatch) -> Tensor:
+    return diffusion_loss(model, batch.images, batch.conditions, space=space, t=batch.t, noise=batch.noise)
 
 
 def accumulate_gradients(
@@ -35,7 +51,7 @@ def accumulate_gradients(
     device = next(model.parameters()).device
     total = torch.zeros((), device=device)
     for number, (share, forward) in enumerate(losses, 1):
-        with _gradient_exchange(model, is_last=number == len(losses)):
+        with _gradient_exchange(model, is_last=number == len(losses)), exact_convs(precision):
             with autocast(precision, device):
                 loss = forward() * share
             with accumulating_in_place():
@@ -50,6 +66,14 @@ def update_if_finite(optimizer: Optimizer, gradient_norm: float) -> bool:
         return False
     optimizer.step()
     return True
+
+
+def update_if(optimizer: Optimizer, is_sound: Tensor) -> None:
+    """Step if a bool on the device says so. A fused optimiser reads it there, so the host does not wait."""
+    if optimizer.defaults.get("fused"):
+        step_unless(optimizer, ~is_sound)
+    elif is_sound:
+        optimizer.step()
 
 
 def _gradient_exchange(model: nn.Module, is_last: bool) -> contextlib.AbstractContextManager[Any]:

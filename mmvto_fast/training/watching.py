@@ -4,8 +4,7 @@ import math
 import resource
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +14,6 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from mmvto_fast.publishing import write_file
 from mmvto_fast.training.recipe import Recipe
 
 Row = Mapping[str, Any]  # of metrics.jsonl
@@ -72,10 +70,16 @@ class Display:
 
     def _status(self, row: Row) -> str:
         losses = [recent["loss"] for recent in self._recent if recent["loss"] is not None]
-        seconds = fmean(recent["seconds"] for recent in self._recent)
+        seconds, waited = (fmean(recent[name] for recent in self._recent) for name in ("seconds", "data_wait_seconds"))
+
+        def rate(name: str) -> float:
+            return fmean(recent[name] * recent["seconds"] for recent in self._recent) / seconds
+
+        mfu = "" if row["mfu"] is None else f" ({rate('mfu'):.0%} MFU)"
         return (
             f"step {row['step']}/{self._recipe.steps}  loss {fmean(losses) if losses else math.nan:.4f}  "
-            f"{self._recipe.batch_size / seconds:.3g} images/s  {row['peak_memory_gib']:.1f} GiB  "
+            f"{self._recipe.batch_size / seconds:.3g} images/s  {rate('tflops_per_second'):.3g} TFLOP/s{mfu}  "
+            f"data wait {waited / seconds:.0%}  {row['peak_memory_gib']:.1f} GiB  "
             f"{timedelta(seconds=round(seconds * self._steps_left(row)))} left"
         )
 
@@ -104,12 +108,3 @@ class Board:
 
     def close(self) -> None:
         self._writer.close()
-
-
-@contextmanager
-def traced(path: Path) -> Iterator[None]:
-    """Write a `torch.profiler` trace of the host and the device, for Perfetto or chrome://tracing."""
-    with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
-        yield
-    write_file(path, lambda draft: profiler.export_chrome_trace(str(draft)))
-    say(f"wrote {path}")

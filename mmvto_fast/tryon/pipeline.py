@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from PIL import Image
@@ -15,13 +16,13 @@ from mmvto_fast.data.preprocess.replacement import replaced_kinds
 from mmvto_fast.data.sheet import to_picture
 from mmvto_fast.data.sources.subjects import Garment, Person, open_garment, open_person
 from mmvto_fast.diffusion.guidance import Velocity, called_velocity, guided_velocity
-from mmvto_fast.diffusion.replay import Replayed
+from mmvto_fast.diffusion.replay import ReplayedPredictions
 from mmvto_fast.diffusion.sampling import Sampling, sample_images
 from mmvto_fast.environment import default_device
 from mmvto_fast.model import storage
 from mmvto_fast.model.conditions import GARMENT_KINDS, Conditions
 from mmvto_fast.model.frozen import fingerprint, frozen_copy
-from mmvto_fast.model.precision import resolve_precision
+from mmvto_fast.model.precision import exact_convs, resolve_precision
 from mmvto_fast.model.trained_on import TrainedOn
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.execution import has_own_method, is_plain
@@ -60,7 +61,9 @@ class TryOnPipeline:
         self.precision = resolve_precision(precision, self.device)
         self.model = frozen_copy(model, torch.bfloat16 if self.precision == "bf16" else torch.float32, self.device)
         self.fingerprint = fingerprint(self.model)
-        self._replays = cuda_graphs and self.device.type == "cuda"
+        self._replayed = (
+            ReplayedPredictions(self.model, self.device) if cuda_graphs and self.device.type == "cuda" else None
+        )
 
     @classmethod
     def from_pretrained(
@@ -152,10 +155,9 @@ class TryOnPipeline:
             features.person[:] = person_features.features
         if not (features and is_plain(self.model, UDiT)):
             return called_velocity(self.model, features or conditions, conditions.drop(1), guidance)
-        velocity = guided_velocity(self.model, features, guidance)
         # A graph would run a hook's or a patch's Python only once.
         altered = (runs_more_than_forward(layer) or has_own_method(layer, "forward") for layer in self.model.modules())
-        return Replayed(velocity, self.device) if self._replays and not any(altered) else velocity
+        return guided_velocity(self.model, features, guidance, None if any(altered) else self._replayed)
 
     def check(self, conditions: Conditions, person_features: PersonFeatures | None = None) -> None:
         """Raise unless the model has learned these garment kinds and layouts, and the features are this person's."""
@@ -168,9 +170,12 @@ class TryOnPipeline:
             person_features.check_model(self.fingerprint, tuple(conditions.agnostic.shape[2:]))
             person_features.check_person(conditions)
 
-    def autocast(self) -> torch.autocast:
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
         # A captured graph must not read a cast that autocast caches and later frees.
-        return torch.autocast(self.device.type, torch.bfloat16, self.precision == "bf16", cache_enabled=False)
+        casting = torch.autocast(self.device.type, torch.bfloat16, self.precision == "bf16", cache_enabled=False)
+        with casting, exact_convs(self.precision):
+            yield
 
     def backends(self, batch_size: int = 1) -> dict[str, str]:
         with self.autocast():

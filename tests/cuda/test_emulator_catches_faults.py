@@ -79,7 +79,7 @@ ATTENTION_FAULTS = {
     ),
     "a swizzle that the offsets forget": (
         "address", FORWARD, "cuda_tile.cuh", "(bytes_ ^ 2 * (column % 64))", "(bytes_ | 2 * (column % 64))",
-        "over the limit",
+        "error .*, limit",
     ),
     "a wait with no barrier": (
         "thread", FORWARD, "cuda_spans.cuh", "finish_copies();  // the first", "gpu::wait_for_copies();  //",
@@ -92,7 +92,7 @@ ATTENTION_FAULTS = {
     "a copy that nothing waits for": (
         "address", BACKWARD, "cuda_key_gradient.cuh", "if (left > kQueries) q.start", "q.start", "copy in flight"
     ),
-    "no mask on the ragged tile": ("address", FORWARD, FORWARD, "mask_ragged(logits, keys);", "", "over the limit"),
+    "no mask on the ragged tile": ("address", FORWARD, FORWARD, "mask_ragged(logits, keys);", "", "error .*, limit"),
     "a barrier that one warp skips": (
         "address", FORWARD, "cuda_spans.cuh", "use_first();", "use_first(); if (warp()) finish_copies();",
         "deadlock",

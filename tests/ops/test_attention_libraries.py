@@ -17,6 +17,7 @@ from tests.ops.attention_cases import (
     FORMS,
     assert_attention_right,
     both_passes,
+    deterministic,
     op_for,
     overriding,
     present_of,
@@ -45,7 +46,7 @@ def test_the_runs_give_every_sample_exactly_its_garments(rows):
 def dense_calls(monkeypatch):
     """The (q, k, v) of each forward and each backward call that the `sdpa` backend makes."""
     calls, choose = [], sdpa.choose_kernel
-    monkeypatch.setattr(sdpa, "choose_kernel", lambda *inputs: calls.append(inputs) or choose(*inputs))
+    monkeypatch.setattr(sdpa, "choose_kernel", lambda *inputs: calls.append(inputs[:3]) or choose(*inputs))
     return calls
 
 
@@ -64,6 +65,17 @@ def test_consecutive_garments_are_neither_copied_nor_padded(dense_calls, keys, s
     assert [(*q.shape[:2], k.shape[1]) for q, k, _ in dense_calls] == shapes * 2
     storages = [x.untyped_storage().data_ptr() for x in inputs.values()]
     assert all([x.untyped_storage().data_ptr() for x in call] == storages for call in dense_calls)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(*[st.integers(-1, 5)] * 3), min_size=5, max_size=16), st.booleans())
+def test_any_mix_of_outfits_takes_at_most_three_calls_each_way(rows, is_packed):
+    slots, calls, choose = torch.tensor(rows), [], sdpa.choose_kernel
+    inputs = qkv((len(rows), 5), (6, 4) if is_packed else (len(rows), 3, 4))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sdpa, "choose_kernel", lambda *given: calls.append(given) or choose(*given))
+        assert_attention_right("sdpa", inputs, slots if is_packed else slots > 1, "zeros")
+    assert len(calls) <= 2 * 3
 
 
 def test_a_cpu_with_16_bit_instructions_computes_in_16_bits(monkeypatch):
@@ -162,6 +174,35 @@ def test_cudnn_is_used_only_where_it_is_sound(gpu, monkeypatch, request):
     assert sdpa.kernel_name(q, k, k) == "flash"
 
 
+def test_the_backward_pass_keeps_to_the_kernels_that_the_forward_pass_could_use(gpu):
+    q = gpu(90)(2, 128, 2, 64)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        backend = api.pinned("sdpa", q)
+    assert sdpa.kernel_name(q, q, q) == "cudnn"
+    assert api._launcher(backend).choose(q, q, q) is sdpa.KERNELS["flash"]
+
+
+@pytest.mark.parametrize(("keys", "backend"), [(128, "sdpa cudnn"), (64, "triton"), (96, "triton")])
+def test_auto_moves_on_when_cudnn_alone_is_enabled_and_an_outfit_would_trip_it(gpu, monkeypatch, keys, backend):
+    monkeypatch.setattr(api.SpanAttention, "apply", lambda *arguments: arguments[-1])
+    q, k = gpu(90)(2, 8, 2, 64), gpu(90)(3, keys, 2, 64)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        assert packed_garment_attention(q, k, k, torch.empty(2, 3, dtype=torch.int64)) == backend
+
+
+def test_cudnn_is_passed_over_when_its_log_sum_exp_is_ragged(gpu, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDNN_SDPA_AVOID_RECOMPILE", "1")
+    assert sdpa.enabled_kernels(gpu(90)(2, 128, 2, 64)) == ("flash", "efficient")
+
+
+def test_flash_attention_takes_only_what_its_deterministic_backward_pass_does(gpu, monkeypatch):
+    monkeypatch.setattr(flash_attn, "_import_problem", lambda version: None)
+    with deterministic():
+        assert [flash_attn.version_for(gpu(90)(1, 8, 2, size)) for size in (192, 256)] == [3, 2]
+        monkeypatch.setattr(flash_attn, "_import_problem", lambda version: None if version == 4 else "missing")
+        assert flash_attn.refusal(gpu(120)(1, 8, 2, 64))
+
+
 def test_auto_moves_on_when_sdpa_refuses(gpu):
     tensor = gpu(90)
     with sdpa_kernel(SDPBackend.MATH):
@@ -173,7 +214,7 @@ def test_auto_moves_on_when_sdpa_refuses(gpu):
 
 @pytest.mark.parametrize("mode", ["eager", "capture", "trace"])
 @pytest.mark.parametrize("selection_device", ["cpu", "cuda:0"])
-def test_a_selection_on_the_gpu_is_never_read_by_the_host_in_a_graph(gpu, monkeypatch, mode, selection_device):
+def test_a_selection_on_the_gpu_is_never_read_by_the_host_under_auto(gpu, monkeypatch, mode, selection_device):
     calls = []
     monkeypatch.setattr(api.SpanAttention, "apply", lambda *arguments: calls.append(arguments))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: mode == "capture")
@@ -181,10 +222,11 @@ def test_a_selection_on_the_gpu_is_never_read_by_the_host_in_a_graph(gpu, monkey
     q, slots = gpu(90)(2, 8, 2, 64), torch.empty(2, 3, dtype=torch.int64, device=selection_device)
     packed_garment_attention(q, q, q, slots)
     *_, selection, _, _, backend = calls[0]
-    if mode == "eager" or selection_device == "cpu":
-        assert (backend, selection.device.type) == ("sdpa", "cpu")
-    else:
-        assert (backend, selection.device.type) == ("triton", "cuda")
+    if selection_device == "cpu":
+        assert (backend, selection.device.type) == ("sdpa cudnn flash efficient", "cpu")
+        return
+    assert (backend, selection.device.type) == ("triton", "cuda")
+    if mode != "eager":
         with pytest.raises(ValueError, match="in a traced or captured graph they must be on the CPU"):
             packed_garment_attention(q, q, q, slots, backend="sdpa")
 

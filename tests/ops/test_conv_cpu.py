@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from mmvto_fast import norm_conv
 from mmvto_fast.bench.check import relative_error
-from mmvto_fast.ops.conv import cpu
 from mmvto_fast.ops.conv.reference import conv_formula
 from mmvto_fast.ops.native import C
 from tests.ops.conv_cases import (
@@ -33,17 +32,17 @@ def use_threads():
 def _guarded_workspace(monkeypatch):
     """It starts as NaN, and the kernel must leave what lies round it alone."""
 
-    def run(kernel, *problem):
+    def run(_, kernel, problem, device):
         margin, held = 1024, []
 
         def allocate(floats):
             held.append(torch.full((floats + 2 * margin,), torch.nan))
             return held[0][margin:].data_ptr()
 
-        kernel(problem, torch.get_num_threads(), allocate)
+        getattr(C, f"{kernel}_cpu")(problem, torch.get_num_threads(), allocate)
         assert torch.cat([held[0][:margin], held[0][-margin:]]).isnan().all()
 
-    monkeypatch.setattr(cpu, "_run", run)
+    monkeypatch.setattr(native.Cpu, "run", run)
 
 
 def both_passes(form, inputs):

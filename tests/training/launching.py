@@ -117,7 +117,9 @@ def assert_same_run(got: Path, want: Path):
 
     def record(out):
         files = [out / "model.safetensors", *sorted((out / "checkpoints" / checkpoints(out)[-1]).glob("*.safetensors"))]
-        timings = dict.fromkeys(("seconds", "images_per_second", "peak_memory_gib"))
+        timings = dict.fromkeys(
+            ("seconds", "images_per_second", "tflops_per_second", "mfu", "data_wait_seconds", "peak_memory_gib")
+        )
         return [load_file(path) for path in files], [row | timings for row in rows(out)]
 
     (got_tensors, got_rows), (want_tensors, want_rows) = record(got), record(want)

@@ -9,6 +9,7 @@ import pytest
 
 from mmvto_fast.data import DataError, Procedural
 from mmvto_fast.training import held_out, learner, loop, sheets
+from mmvto_fast.training import step as step_module
 from tests.training.launching import Launch, assert_same_run, assert_same_to_rounding, checkpoints, rows, train_here
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("on_cpu")]
@@ -32,7 +33,7 @@ class _FromStepThree:
 
         def failing(instance, step, *rest):
             if step == 3 and os.environ.get("RANK", "0") == self.rank:
-                replace(self.owner or learner, self.name, raising(self.error))
+                replace(self.owner or step_module, self.name, raising(self.error))
             return gradients(instance, step, *rest)
 
         replace(learner.Learner, "gradients", failing)
@@ -82,11 +83,11 @@ def test_a_worker_killed_during_an_update_does_not_tear_it(out, recipe):
 def _kill_the_worker():
     update = learner.Learner.update
 
-    def killing(self, step):
+    def killing(self, *arguments):
         for worker in multiprocessing.active_children():
             worker.kill()
             os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
-        update(self, step)
+        update(self, *arguments)
 
     learner.Learner.update = killing
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from mmvto_fast import UDiT
 from mmvto_fast.data import DataError, Procedural, collate
 from mmvto_fast.data.sheet import to_picture
-from mmvto_fast.training import learner
+from mmvto_fast.training import step as step_module
 from mmvto_fast.training.sheets import SHEET_SAMPLING
 from mmvto_fast.tryon import TryOnPipeline
 from tests.training.launching import Launch, assert_same_run, checkpoints, rows, weights
@@ -32,7 +32,7 @@ def test_a_run_folder_holds_a_model_its_description_and_a_row_a_step(unbroken):
     assert [row["learning_rate"] for row in rows(unbroken)] == [5e-4, *[1e-3] * 5]
     assert [row["step"] for row in rows(unbroken) if "held_out_loss" in row] == [3, 6]
     config = json.loads((unbroken / "config.json").read_text())
-    assert config["backends"].keys() == {"norm", "tokens", "attention"}
+    assert config["backends"].keys() == {"norm", "conv", "tokens", "attention"}
     assert config["environment"]["torch"] == torch.__version__
     assert (config["weights"], config["recipe"]["batch_size"]) == ("ema", 4)
     torch.testing.assert_close(UDiT.from_pretrained(unbroken).state_dict(), saved(unbroken, "ema."), rtol=0, atol=0)
@@ -120,7 +120,7 @@ def test_running_out_of_memory_says_what_to_change_and_leaves_the_folder_usable(
 
 
 def _allocate_too_much():
-    learner.diffusion_loss = lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+    step_module.diffusion_loss = lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(

@@ -8,20 +8,20 @@ import pytest
 from mmvto_fast import UDiT
 from mmvto_fast.model.storage import read_trained_on
 from mmvto_fast.model.trained_on import TrainedOn
-from mmvto_fast.training import learner
+from mmvto_fast.training import step
 from tests.training.launching import train_here
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("on_cpu")]
 
 
 def test_a_run_records_what_its_steps_gave_the_model(out, recipe, monkeypatch):
-    given, loss = [], learner.diffusion_loss
+    given, loss = [], step.diffusion_loss
 
     def watched(model, images, conditions, **rest):
         given.append(TrainedOn.of(conditions))
         return loss(model, images, conditions, **rest)
 
-    monkeypatch.setattr(learner, "diffusion_loss", watched)
+    monkeypatch.setattr(step, "diffusion_loss", watched)
     train_here(out, *recipe, "--stop-at", 2, "--micro-batch", 2)
     want = functools.reduce(operator.or_, given[:4])  # the trial pass that follows teaches nothing
     assert want.kinds

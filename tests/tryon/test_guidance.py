@@ -94,7 +94,7 @@ class _Transfers(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         tensors = [x for x in torch.utils._pytree.tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
-        plans_on_host = op.name().startswith("mmvto_fast::attention") and args[-1] == "sdpa"
+        plans_on_host = op.name().startswith("mmvto_fast::attention") and args[-1].startswith("sdpa")
         if op is torch.ops.aten._local_scalar_dense.default or (any(x.is_cpu for x in tensors) and not plans_on_host):
             self.found.append(op)
         self.ops += 1

@@ -13,7 +13,7 @@ from mmvto_fast.bench.cases.norm import NormCase
 from mmvto_fast.bench.check import BACKWARD, BOTH, PASSES, Results
 from mmvto_fast.bench.rows import is_ours
 from mmvto_fast.ops.conv.api import Convolution, norm_conv
-from mmvto_fast.ops.conv.passes import CONV
+from mmvto_fast.ops.conv.passes import CONV, select_conv, table_form
 from mmvto_fast.ops.conv.reference import conv_formula, norm_conv_formula
 from mmvto_fast.ops.conv.settings import Conv
 
@@ -27,8 +27,23 @@ def _scaled(name: str, values: Tensor) -> Tensor:
     return values * values[0].numel() ** -0.5 if name == "conv_weight" else values
 
 
+class _ByChannels(OpCase):
+    """A conv's backend depends on its channels too."""
+
+    @property
+    def channels(self) -> Any:
+        return self.shapes()["conv_weight"][:2]
+
+    @property
+    def table_form(self) -> str:
+        return table_form(self.form, self.channels)
+
+    def backend(self, requested: str, device: torch.device) -> str:
+        return select_conv(requested, self.like(device), self.form, self.channels, self.dtype)
+
+
 @dataclass(frozen=True)
-class ConvCase(OpCase):
+class ConvCase(_ByChannels):
     """x of `shape` [N, C, H, W], or [B, L, C] for a linear layer, to as many channels. `kind` is the conv's form."""
 
     op = "conv"
@@ -63,7 +78,7 @@ class ConvCase(OpCase):
         return conv_formula(self.form, *inputs)
 
     def fused(self, backend: str, *inputs: Tensor) -> Tensor:
-        if (backend := CONV.select(backend, inputs[0], self.form)) == "reference":
+        if (backend := self.backend(backend, inputs[0].device)) == "reference":
             return self.formula(*inputs)
         return Convolution.apply(*inputs, *[None] * (4 - len(inputs)), Conv(self.form, self.dtype, backend))[0]
 
@@ -76,7 +91,7 @@ class ConvCase(OpCase):
 
 
 @dataclass(frozen=True)
-class NormConvCase(NormCase):
+class NormConvCase(_ByChannels, NormCase):
     """The norm's case, then a conv with a bias and a residual. A peer runs in both memory formats."""
 
     op = "norm_conv"

@@ -14,7 +14,7 @@ from mmvto_fast.ops.attention.strides import empty_gradients, empty_results
 from mmvto_fast.ops.dispatch import Family, distinct, first_derivative_only, private_op
 from mmvto_fast.ops.tensors import can_read_values, check_tensor, compute_dtype
 
-# "captured" is a garment call in a traced or captured graph, with a selection on the GPU that the host cannot read.
+# "captured" is a garment call whose selection is on the GPU. Reading it would stall the host, and a graph cannot.
 Form = Literal["joined", "concat", "garments", "captured"]
 
 # Our GPU kernels `read_spans` in place, and the selection on the device. The host cuts dense calls for the rest.
@@ -111,7 +111,7 @@ def joined_attention(
 
 def attention_backend(q: Tensor, backend: str = "auto", *, form: Form = "garments") -> str:
     """The backend that would serve these queries, under the autocast state in force. Raises as the op would."""
-    return _select(_checked_queries(q), backend, form)
+    return select_attention(_checked_queries(q), backend, form)
 
 
 def _attend(
@@ -129,7 +129,9 @@ def _attend(
     # The kernels take a row's maximum before they scale it, which only a positive scale allows.
     if softmax_scale is not None and not (isinstance(softmax_scale, int | float) and 0 < softmax_scale < math.inf):
         raise ValueError(f"softmax_scale must be a positive number or None, got {softmax_scale!r}")
-    backend = _select(q, backend, _form(k, k_cond, selection))
+    span = k.shape[-3] + (0 if k_cond is None else k_cond.shape[1])
+    spans = selection.shape[1] if selection is not None else k.shape[1] if k.dim() == 5 else 1
+    backend = select_attention(q, backend, _form(k, k_cond, selection), sdpa.misfit(q, span, spans, (k, v)))
     if backend == "reference" or not ATTENTION.backends[backend].reads_spans:
         if k_cond is not None and v_cond is not None:
             k, v, k_cond, v_cond = torch.cat([k, k_cond], 1), torch.cat([v, v_cond], 1), None, None
@@ -137,19 +139,38 @@ def _attend(
             return reference_attention(q, k, v, selection, zeros, softmax_scale)
         if selection is not None and selection.is_cuda:
             selection = selection.cpu()  # one sync serves both passes
-    return SpanAttention.apply(*distinct((q, k, v, k_cond, v_cond)), selection, zeros, softmax_scale, backend)
+    return SpanAttention.apply(
+        *distinct((q, k, v, k_cond, v_cond)), selection, zeros, softmax_scale, pinned(backend, q)
+    )
 
 
 def _form(k: Tensor, k_cond: Tensor | None, selection: Tensor | None) -> Form:
     if selection is None:
         return "concat" if k_cond is not None else "joined" if k.dim() == 4 else "garments"
-    if selection.is_cuda and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()):
-        return "captured"
-    return "garments"
+    return garment_form(selection)
 
 
-def _select(q: Tensor, requested: str, form: Form) -> str:
-    return ATTENTION.select(requested, q, form, unfit=_UNFIT_FOR_CAPTURE if form == "captured" else None)
+def garment_form(selection: Tensor) -> Form:
+    return "garments" if selection.is_cpu else "captured"
+
+
+def select_attention(q: Tensor, requested: str, form: Form, sdpa_misfit: str | None = None) -> str:
+    unfit = {"sdpa": sdpa_misfit} if sdpa_misfit else {}
+    if form == "captured" and (
+        torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        unfit = _UNFIT_FOR_CAPTURE
+    return ATTENTION.select(requested, q, form, unfit=unfit)
+
+
+def pinned(backend: str, q: Tensor) -> str:
+    """As the private ops take it: `sdpa` is followed by its kernels, since `sdpa_kernel` seldom covers both passes."""
+    return " ".join([backend, *sdpa.enabled_kernels(q)]) if backend == "sdpa" else backend
+
+
+def _launcher(pinned_backend: str) -> Any:
+    name, *kernels = pinned_backend.split()
+    return Dense(sdpa, kernels) if kernels else ATTENTION.backends[name]
 
 
 def _checked_queries(q: Tensor) -> Tensor:
@@ -238,7 +259,7 @@ def attention_forward(
     """The result and its log-sum-exp."""
     if q.numel() == 0:
         return empty_results(q)
-    return ATTENTION.backends[backend].forward((q, k, v, k_cond, v_cond, selection), zeros, scale_or_default(scale, q))
+    return _launcher(backend).forward((q, k, v, k_cond, v_cond, selection), zeros, scale_or_default(scale, q))
 
 
 # Five matmuls: a flash backward pass computes the scores again.
@@ -260,4 +281,4 @@ def attention_backward(
     if q.numel() == 0:
         return [grad.zero_() for grad in _empty_gradients(grad_out, out, lse, q, k, v, k_cond, v_cond)]
     inputs = q, k, v, k_cond, v_cond, selection
-    return ATTENTION.backends[backend].backward(inputs, scale_or_default(scale, q), grad_out, out, lse)
+    return _launcher(backend).backward(inputs, scale_or_default(scale, q), grad_out, out, lse)

@@ -1,14 +1,14 @@
 """Attention over key spans on top of a library's dense flash kernels, with no work for absent garments."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmvto_fast.ops.attention.runs import Run, batching_for
+from mmvto_fast.ops.attention.runs import Run, Sorting, batching_for, sorting_for
 from mmvto_fast.ops.attention.spans import Inputs
 from mmvto_fast.ops.attention.strides import empty_as, vector_aligned, with_strides_of
 from mmvto_fast.ops.torch_internals import zero_each_
@@ -39,19 +39,55 @@ class Dense:
 
     reads_spans = False
 
-    def __init__(self, kernels: Any) -> None:
-        self.kernels = kernels
+    def __init__(self, kernels: Any, enabled: Sequence[str] = ()) -> None:
+        self.kernels, self._options = kernels, (enabled,) if enabled else ()
 
     def refusal(self, q: Tensor) -> str | None:
         return self.kernels.refusal(q)
 
+    def choose(self, q: Tensor, k: Tensor, v: Tensor) -> DenseKernel:
+        return self.kernels.choose_kernel(q, k, v, *self._options)
+
     def forward(self, inputs: Inputs, zeros: bool, scale: float) -> tuple[Tensor, Tensor]:
         q, k, v, _, _, selection = inputs
-        return _forward(self.kernels.choose_kernel, q, k, v, selection, zeros, scale)
+        if not (order := sorting_for(k, selection)):
+            return _forward(self.choose, q, k, v, selection, zeros, scale)
+        operands = _picked(q, order.samples), _pooled(k, order), _pooled(v, order), order.selection()
+        out, lse = _forward(self.choose, *operands, zeros, scale)
+        return with_strides_of(_picked(out, order.places), q), _picked(lse, order.places).contiguous()
 
     def backward(self, inputs: Inputs, scale: float, grad_out: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
         q, k, v, _, _, selection = inputs
-        return _backward(self.kernels.choose_kernel, grad_out, out, lse, q, k, v, selection, scale)
+        if not (order := sorting_for(k, selection)):
+            return _backward(self.choose, grad_out, out, lse, q, k, v, selection, scale)
+        operands: Any = (
+            *(_picked(x, order.samples) for x in (grad_out, out, lse, q)),
+            _pooled(k, order),
+            _pooled(v, order),
+        )
+        grad_q, *grads_kv = _backward(self.choose, *operands, order.selection(), scale)  # type: ignore[call-arg]
+        grads = (
+            _picked(grad_q, order.places),
+            *(_unpooled(grad, x, order) for grad, x in zip(grads_kv, (k, v), strict=True)),
+        )
+        return [with_strides_of(grad, x) for grad, x in zip(grads, (q, k, v), strict=True)]
+
+
+def _picked(x: Tensor, samples: Sequence[slice]) -> Tensor:
+    """By slices, because an index would have to be copied to the device, which a CUDA graph cannot do."""
+    return torch.cat([x[some] for some in samples])
+
+
+def _pooled(x: Tensor, order: Sorting) -> Tensor:
+    return torch.cat([x[piece] for piece in order.pieces])
+
+
+def _unpooled(grad: Tensor, like: Tensor, order: Sorting) -> Tensor:
+    total = torch.zeros_like(like, dtype=torch.float32 if order.overlaps else like.dtype)
+    blocks = [total[piece] for piece in order.pieces]
+    for block, part in zip(blocks, grad.split_with_sizes([len(block) for block in blocks]), strict=True):
+        block.add_(part)
+    return total
 
 
 def _forward(

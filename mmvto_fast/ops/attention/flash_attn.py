@@ -35,7 +35,7 @@ def refusal(q: Tensor) -> str | None:
         return "it needs bfloat16 or float16, got float32"
     limit, problems = _largest_head_size(q.device)
     if not limit:
-        return problems
+        return problems or "it has no deterministic backward pass for this GPU"
     if q.shape[-1] % 8 != 0 or q.shape[-1] > limit:
         return f"it needs a head size that is a multiple of 8 and at most {limit}, got {q.shape[-1]}"
     return None
@@ -47,8 +47,18 @@ def choose_kernel(q: Tensor, k: Tensor, v: Tensor) -> DenseKernel:
 
 def version_for(q: Tensor) -> int:
     """The version that serves a call which `refusal` has accepted."""
-    fitting = (version for version in _versions(q.device) if q.shape[-1] <= _LARGEST_HEAD_SIZE[version])
+    fitting = (version for version in _versions(q.device) if q.shape[-1] <= _head_size_limit(version, q.device))
     return next(version for version in fitting if _import_problem(version) is None)
+
+
+def _head_size_limit(version: int, device: torch.device) -> int:
+    """Version 3's deterministic backward pass stops at 192, and version 4 has none for sm_120."""
+    if torch.are_deterministic_algorithms_enabled():
+        if version == 3:
+            return 192
+        if version == 4 and architecture_name(device) == "sm_120":
+            return 0
+    return _LARGEST_HEAD_SIZE[version]
 
 
 def _versions(device: torch.device) -> tuple[int, ...]:
@@ -59,7 +69,7 @@ def _versions(device: torch.device) -> tuple[int, ...]:
 def _largest_head_size(device: torch.device) -> tuple[int, str]:
     """0 if no version for this GPU imports, and why not."""
     problems = {version: _import_problem(version) for version in _versions(device)}
-    limits = [_LARGEST_HEAD_SIZE[version] for version, problem in problems.items() if problem is None]
+    limits = [_head_size_limit(version, device) for version, problem in problems.items() if problem is None]
     return max(limits, default=0), "; ".join(filter(None, problems.values()))
 
 

@@ -1,4 +1,7 @@
-"""Splits a batch of outfits into the fewest dense attention calls whose keys are views of k."""
+"""Splits a batch of outfits into the fewest dense attention calls whose keys are views of k.
+
+If that is still more than one call for each garment count, the batch is first copied in the order of those counts.
+"""
 
 import functools
 import itertools
@@ -6,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mmvto_fast.ops.attention.spans import check_slots
@@ -31,6 +35,40 @@ class Batching(NamedTuple):
     runs: tuple[Run, ...]
     unread: tuple[Piece, ...]  # their gradient is zero
     overlaps: bool  # some span is in more than one piece, so gradients must be summed
+
+
+class Sorting(NamedTuple):
+    """A batch in the order of its samples' garment counts, with their garments back to back in a new pool."""
+
+    samples: list[slice]  # of the batch, in that order
+    places: list[slice]  # of the sorted batch, in the first order
+    pieces: list[tuple[int | slice, ...]]  # k[piece] is a stack of spans
+    slots: list[list[int]]
+    overlaps: bool
+
+    def selection(self) -> Tensor:
+        return torch.tensor(self.slots, dtype=torch.int64, device="cpu")
+
+
+def sorting_for(k: Tensor, selection: Tensor | None) -> Sorting | None:
+    """None for a batch that takes no more calls than a sample has slots."""
+    if selection is None or len(selection) <= selection.shape[1] or k.numel() == 0:
+        return None
+    calls = sum(bool(run.pieces) for run in batching_for(k, selection).runs)
+    return _sorted(tuple(map(tuple, selection.tolist())), k.dim() == 4) if calls > selection.shape[1] else None
+
+
+@functools.lru_cache(maxsize=256)
+def _sorted(rows: tuple[tuple[int, ...], ...], is_packed: bool) -> Sorting:
+    outfits = [
+        sorted(slot for slot in row if slot >= 0) if is_packed else [g for g, present in enumerate(row) if present]
+        for row in rows
+    ]
+    order, fresh = sorted(range(len(rows)), key=lambda sample: len(outfits[sample])), itertools.count()
+    pieces = [(spans,) if is_packed else (b, spans) for b in order for spans in _ranges(outfits[b])]
+    slots = [[next(fresh) if g < len(outfits[b]) else -1 for g in range(len(rows[b]))] for b in order]
+    overlaps = is_packed and len(set(itertools.chain(*outfits))) < sum(map(len, outfits))
+    return Sorting(_ranges(order), _ranges(sorted(range(len(rows)), key=order.__getitem__)), pieces, slots, overlaps)  # type: ignore[arg-type]
 
 
 def batching_for(k: Tensor, selection: Tensor | None) -> Batching:

@@ -4,6 +4,8 @@ They take [B, H, L, D] views. Their backward passes want the dropout's random st
 """
 
 import functools
+import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,29 +26,37 @@ def refusal(q: Tensor) -> str | None:
         return None if q.is_cpu or q.is_meta else f"it needs CUDA or CPU tensors, got {q.device.type}"
     if q.shape[-1] % 8 != 0:
         return f"on a GPU it needs a head size that is a multiple of 8, got {q.shape[-1]}"
-    for name in setting("sdpa_kernels", "attention", q):
-        if q.shape[-1] <= _head_size_limit(name, q.device, q.dtype):
-            return None
-    return "none of PyTorch's enabled attention kernels takes this dtype and head size"
+    return None if enabled_kernels(q) else "none of PyTorch's enabled attention kernels takes this dtype and head size"
 
 
-def choose_kernel(q: Tensor, k: Tensor, v: Tensor) -> DenseKernel:
-    return KERNELS[kernel_name(q, k, v)]
+def enabled_kernels(q: Tensor) -> tuple[str, ...]:
+    """Those that take these queries now, in the auto table's order. A backward pass gets its forward pass's."""
+    listed = setting("sdpa_kernels", "attention", q) if q.is_cuda else ()
+    return tuple([name for name in listed if q.shape[-1] <= _head_size_limit(name, q.device, q.dtype)])
 
 
-def kernel_name(q: Tensor, k: Tensor, v: Tensor) -> str:
-    """The first kernel in the auto table's order that takes this dense call and has no known fault on it."""
+def misfit(q: Tensor, span: int, spans: int, keys: Sequence[Tensor] = ()) -> str | None:
+    """Why it could not serve every outfit of up to `spans` spans of so many keys, with only cuDNN enabled."""
+    if enabled_kernels(q) == ("cudnn",):
+        for count in range(1, spans + 1):
+            if fault := _cudnn_fault(q, count * span, keys):
+                return f"cudnn {fault}, and PyTorch's other kernels are disabled"
+    return None
+
+
+def choose_kernel(q: Tensor, k: Tensor, v: Tensor, enabled: Sequence[str] = ()) -> DenseKernel:
+    return KERNELS[kernel_name(q, k, v, enabled)]
+
+
+def kernel_name(q: Tensor, k: Tensor, v: Tensor, enabled: Sequence[str] = ()) -> str:
+    """The first that has no known fault on this dense call, of the `enabled` or else of those enabled now."""
     if not q.is_cuda:
         return "cpu"
-    reasons = []
-    for name in setting("sdpa_kernels", "attention", q):
-        if q.shape[-1] > _head_size_limit(name, q.device, q.dtype):
-            reasons.append(f"{name} is disabled or does not take this dtype and head size")
-        elif name == "cudnn" and (fault := _cudnn_fault(q, k, v)):
-            reasons.append(f"cudnn {fault}")
-        else:
+    fault = None
+    for name in enabled or enabled_kernels(q):
+        if name != "cudnn" or not (fault := _cudnn_fault(q, k.shape[1], (k, v))):
             return name
-    raise ValueError(f"backend 'sdpa' cannot serve this call: {'; '.join(reasons)}")
+    raise ValueError(f"backend 'sdpa' cannot serve this call: {f'cudnn {fault}' if fault else refusal(q)}")
 
 
 @constant_when_traced
@@ -63,16 +73,17 @@ def _head_size_limit(name: str, device: torch.device, dtype: torch.dtype) -> int
         limit = 256 if architecture_name(device) in ("sm_80", "sm_90") else 192
         return limit if torch.backends.cuda.flash_sdp_enabled() else 0
     usable = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
-    return 128 if usable and _cudnn_version() else 0
+    # With this switch PyTorch stores the log-sum-exp token by token, and reads any that it is given in that order.
+    is_ragged = os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1"
+    return 128 if usable and not is_ragged and _cudnn_version() else 0
 
 
-def _cudnn_fault(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    keys = k.shape[1]
+def _cudnn_fault(q: Tensor, keys: int, others: Sequence[Tensor]) -> str | None:
     if keys == 1 or q.shape[1] == 1:
         return "does not take a single key or query"
     if keys % 128 == 64 and _cudnn_version() < _FIRST_CUDNN_WITHOUT_NAN_FAULT:
         return "before 9.26 gives NaN gradients for very negative logits when the key length is 64 mod 128"
-    if 0 in q.stride() or 0 in k.stride() or 0 in v.stride():
+    if any(stride == 0 for x in (q, *others) for stride in x.stride()):
         return "is not given expanded tensors"
     return None
 

@@ -41,14 +41,19 @@ def counts_as_zeros(absent: str) -> bool:
 
 def pack_present(present: Tensor, *slotted: Tensor) -> tuple[Tensor, ...]:
     """The slots, on the CPU; then each [B, G, ...] tensor as a pool, [P, ...], of its present garments in order."""
-    worn = [slot for slot, is_present in enumerate(itertools.chain(*present.tolist())) if is_present]
-    places = {slot: index for index, slot in enumerate(worn)}
-    slots = torch.tensor([places.get(slot, -1) for slot in range(present.numel())], dtype=torch.int64, device="cpu")
     pools = [x.flatten(0, 1) for x in slotted]
-    if len(worn) < present.numel():
-        index = torch.tensor(worn, dtype=torch.int64, device="cpu").to(pools[0].device, non_blocking=True)
-        pools = [pool.index_select(0, index) for pool in pools]
-    return slots.view(present.shape), *pools
+    if torch.compiler.is_compiling():  # P is then a size that depends on data, and one graph serves them all
+        flat = present.cpu().flatten()
+        slots, index = torch.where(flat, flat.cumsum(0) - 1, -1), flat.nonzero()[:, 0]
+    else:
+        worn = [slot for slot, is_present in enumerate(itertools.chain(*present.tolist())) if is_present]
+        places = {slot: index for index, slot in enumerate(worn)}
+        every = [places.get(slot, -1) for slot in range(present.numel())]
+        slots, index = (torch.tensor(values, dtype=torch.int64, device="cpu") for values in (every, worn))
+        if len(worn) == present.numel():
+            return slots.view(present.shape), *pools
+    index = index.to(pools[0].device, non_blocking=True)
+    return slots.view(present.shape), *(pool.index_select(0, index) for pool in pools)
 
 
 def zero_where_absent(garments: Tensor, present: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-VECTOR_BYTES = 16
+from mmvto_fast.ops.tensors import VECTOR_BYTES
 
 
 def empty_as(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmvto_fast.ops.conv import passes
-from mmvto_fast.ops.conv.passes import CONV, Kept, NormThenConv
+from mmvto_fast.ops.conv.passes import Kept, NormThenConv, select_conv
 from mmvto_fast.ops.conv.reference import conv_formula
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import distinct, first_derivative_only, inputs_of
@@ -39,7 +39,7 @@ def norm_conv(
         conv_weight, conv_bias: [C_out, C, 3, 3] or [C_out, C, 1, 1], and [C_out].
         weight, bias, scale, shift: the norm's, as `film_group_norm` takes them.
         residual: [N, C_out, H, W]. The result has the wider of its dtype and the conv's.
-        backend: "auto", "reference", "library", "triton" or "cpu". "library" leaves the norm on "auto".
+        backend: "auto", "reference", "library", "triton", "cuda" or "cpu". "library" leaves the norm on "auto".
     """
     check_tensor("x", x, ("N", "C", "H", "W"))
     samples, channels, height, width = x.shape
@@ -54,7 +54,7 @@ def norm_conv(
     if compute_dtype(x) != dtype:
         raise TypeError(f"outside autocast, x must be {dtype_name(dtype)} as conv_weight is, got {dtype_name(x.dtype)}")
     parameters = checked_parameters(x, channels, num_groups, eps, NormParameters(weight, bias, scale, shift))
-    conv_backend = CONV.select(backend, x, form, dtype)
+    conv_backend = select_conv(backend, x, form, (conv_weight.shape[0], channels), dtype, residual)
     norm_backend = NORM.select(backend if backend in NORM.names else "auto", x)
     channels_last = is_channels_last(x) or is_channels_last(conv_weight)
     if "reference" in (conv_backend, norm_backend):

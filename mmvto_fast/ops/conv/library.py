@@ -10,7 +10,7 @@ from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.norm.api import add_with_moments
 from mmvto_fast.ops.tensors import map_format
 
-applies_norm = False
+applies_norm, rebuilds_input = False, True
 # Where a matmul of 16-bit operands can write fp32, which spares a weight gradient its cast.
 WIDE_MATMUL_DEVICES = ("cuda",)
 

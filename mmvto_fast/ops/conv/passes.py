@@ -14,7 +14,8 @@ a 1×1 conv on one row of pixels. Any map may have its own dtype, and `dtype` is
         Writes or adds to a gradient of any dtype, contiguous or channels-last.
 
 All but x, y, `grad_y`, `grad` and the weight may be None. Only a backend that `applies_norm` is given coefficients in
-`forward` and `weight_gradient`; it activates x as it reads it, and is never asked for `activated`.
+`forward`, where it activates x as it reads it. One that `rebuilds_input` is asked for `activated`, which its
+`weight_gradient` then reads; any other is given coefficients there too.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.conv import cpu, library, triton
+from mmvto_fast.ops.conv import library, native, triton
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, private_op
@@ -39,7 +40,8 @@ class _Own:
     """Gives launchers the interface of `library`, through the private ops below."""
 
     def __init__(self, launchers: Any) -> None:
-        self.launchers, self.refusal, self.applies_norm = launchers, launchers.refusal, launchers.applies_norm
+        self.launchers, self.refusal = launchers, launchers.refusal
+        self.applies_norm, self.rebuilds_input = launchers.applies_norm, launchers.rebuilds_input
 
     def prepare(self, conv: Conv, weight: Tensor) -> Tensor:
         return self.launchers.prepare(weight, conv.dtype)
@@ -70,7 +72,30 @@ class _Own:
         return grad
 
 
-CONV: Family[Any] = Family("conv", {"library": library, "triton": _Own(triton), "cpu": _Own(cpu)})
+CONV: Family[Any] = Family(
+    "conv", {"library": library, "triton": _Own(triton), "cuda": _Own(native.Cuda()), "cpu": _Own(native.Cpu())}
+)
+
+
+def table_form(form: str, channels: tuple[int, int]) -> str:
+    """As the auto table knows a conv. A `wide` one fills the tiles of our GPU kernels."""
+    return "3x3 wide" if form == "3x3" and not (channels[0] % 128 or channels[1] % 128) else form
+
+
+def select_conv(
+    requested: str,
+    x: Tensor,
+    form: str,
+    channels: tuple[int, int],
+    dtype: torch.dtype,
+    residual: Tensor | None = None,
+    insists: bool = True,
+) -> str:
+    """The backend for a conv on x. Unless the caller `insists`, one that `cuda` was not made for is left on `auto`."""
+    misfit = native.Cuda.misfit(form, channels, {dtype, x.dtype, (x if residual is None else residual).dtype})
+    if requested == "cuda" and not insists and (misfit or CONV.backends["cuda"].refusal(x)):
+        requested = "auto"
+    return CONV.select(requested, x, table_form(form, channels), dtype, {"cuda": misfit} if misfit else None)
 
 
 @contextlib.contextmanager
@@ -190,13 +215,9 @@ class NormThenConv(NamedTuple):
 
         The weight's comes last: a kernel on the way has x in hand, and writes the conv's input again for it.
         """
-        conv, weight, backend, coefficients = (
-            self.conv,
-            self.weight,
-            CONV.backends[self.conv.backend],
-            kept.coefficients,
-        )
-        rebuild = needs_weight and kept.activated is None and not backend.applies_norm
+        conv, weight, coefficients = self.conv, self.weight, kept.coefficients
+        backend = CONV.backends[conv.backend]
+        rebuild = needs_weight and kept.activated is None and backend.rebuilds_input
         prepared = backend.prepare(conv, weight) if kept.prepared is None else kept.prepared
         grad, sums, from_conv = backend.input_gradient(conv, grad_y, prepared, x, coefficients, rebuild)
         operands = self.norm, x, self.parameters, coefficients, grad
@@ -206,7 +227,7 @@ class NormThenConv(NamedTuple):
         del operands, grad, prepared
         if not needs_weight:
             return grad_x, grads, None
-        if backend.applies_norm:
+        if not backend.rebuilds_input:
             return grad_x, grads, backend.weight_gradient(conv, grad_y, x, coefficients, weight)
         [activated] = [one for one in (kept.activated, from_conv, from_norm) if one is not None]
         return grad_x, grads, weight_gradient(conv, grad_y, activated, weight)

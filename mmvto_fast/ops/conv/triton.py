@@ -6,7 +6,7 @@ from torch import Tensor
 from mmvto_fast.ops.dispatch import triton_launcher, triton_refusal
 from mmvto_fast.ops.tensors import map_format
 
-applies_norm = False  # SiLU at each of nine taps would cost more than the matmul
+applies_norm, rebuilds_input = False, True  # SiLU at each of nine taps would cost more than the matmul
 refusal = triton_refusal
 forward = triton_launcher("conv.maps", "forward")
 input_gradient = triton_launcher("conv.maps", "input_gradient")

@@ -148,8 +148,9 @@ def norm_gradients(
         results = iter(norm_backward(*operands, norm.groups, norm.backend, norm.silu, wanted))  # type: ignore[call-arg]
         y, grad_x, *grads = (next(results) if want else None for want in wanted)
         return grad_x, NormParameters(*grads), y
-    results = iter(norm_backward_from_sums(*operands, sums, norm.groups, norm.backend, [needs_x, *needs]))  # type: ignore[call-arg]
-    return grad_y if needs_x else None, NormParameters(*(next(results) if need else None for need in needs)), None
+    five = norm_backward_from_sums(*operands, sums, norm.groups, norm.backend, [needs_x, *needs])  # type: ignore[call-arg]
+    grads = [grad if need else None for grad, need in zip(five, needs, strict=True)]
+    return grad_y if needs_x else None, NormParameters(*grads), None
 
 
 def add_with_moments(x: Tensor, other: Tensor, bias: Tensor | None, backend: str) -> tuple[Tensor, Tensor | None]:
@@ -237,8 +238,13 @@ def norm_backward(
     return [tensor for tensor in (y, grad_x) if tensor is not None] + grads
 
 
+def _padded(grads: list[Tensor], needs: Sequence[bool], like: Tensor) -> Any:
+    """With an empty tensor for each that is not needed. The compiler takes no list from an op that mutates."""
+    return tuple(grads.pop(0) if need else like.new_empty(0) for need in needs)
+
+
 @private_op(
-    fake=lambda x, *rest: _fake_gradients(rest[:5], rest[-1][1:]),
+    fake=lambda x, *rest: _padded(_fake_gradients(rest[:5], rest[-1][1:]), rest[-1][1:], x),
     traffic=lambda call: call.wanted[0] * _input_gradient_traffic(call),
     mutates=("dz",),
 )
@@ -256,15 +262,12 @@ def norm_backward_from_sums(
     groups: int,
     backend: str,
     wanted: Sequence[bool],
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Of the gradients that are `wanted`, x's is written over the dense `dz`, and the parameters' are returned."""
-    norm, parameters, (needs_x, *needs) = (
-        Norm(groups, 0, backend, False),
-        (weight, bias, scale, shift, pre_bias),
-        wanted,
-    )
-    x, grad_x = in_format_of(x, dz), dz if needs_x else None
-    return _launch_backward(norm, x, parameters, needs, coefficients, dz, grad_residual, sums, grad_x, None)
+    norm, parameters = Norm(groups, 0, backend, False), (weight, bias, scale, shift, pre_bias)
+    x, grad_x, needs = in_format_of(x, dz), dz if wanted[0] else None, wanted[1:]
+    grads = _launch_backward(norm, x, parameters, needs, coefficients, dz, grad_residual, sums, grad_x, None)
+    return _padded(grads, needs, x)
 
 
 def _launch_backward(
