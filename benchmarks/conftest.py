@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--rows", type=Path, help="append one JSON line for each result to this file")
     parser.addoption("--report", type=Path, help="write the rows, tables and plots to a new folder in this one")
     parser.addoption("--commit", help="name this commit in every row")
+    parser.addoption("--warm", action="store_true", help="check without timing: with -n, that compiles in parallel")
     parser.addoption("--rounds", type=int, choices=range(2, 101), metavar="N", help="time each case in N rounds")
 
 
@@ -65,6 +66,8 @@ def measure(request, device):
     commit = request.config.getoption("--commit")
 
     def run(trials, rounds=None):
+        if request.config.getoption("--warm"):
+            return
         for row in timed_rows(trials, device, request.config.getoption("--rounds") or rounds):
             _rows.append(row | {"commit": commit} if commit else row)
             for write in _outputs:
@@ -90,7 +93,9 @@ def enter(request, measure, device, case, passes):
     after = [
         item.callspec.params for item in items[items.index(request.node) + 1 :][:1] if "enter" in item.fixturenames
     ]
-    if not (after and work_of(after[0]["case"], "eager", after[0]["passes"]) == work_of(case, "eager", passes)):
+    if request.config.getoption("--warm") or not (
+        after and work_of(after[0]["case"], "eager", after[0]["passes"]) == work_of(case, "eager", passes)
+    ):
         try:
             measure(_waiting, getattr(case, "rounds", None))
         finally:

@@ -63,7 +63,7 @@ def precision_for(contender: str) -> str:
 
 def compiled_for(contender: str, model: nn.Module) -> nn.Module:
     if "compile" in contender:
-        model.compile(dynamic=False)
+        model.compile(dynamic=False, mode="reduce-overhead" if contender.endswith("graphs") else None)
     return model
 
 

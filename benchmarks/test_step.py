@@ -11,7 +11,7 @@ import torch
 from benchmarks.model_case import ModelCase, compiled_for, memory_of, precision_for, training_pass
 from benchmarks.suite import DEVICE, ON_GPU, PRECISION, suite
 from mmvto_fast import UDiT, UDiTConfig
-from mmvto_fast.bench.case import Trial
+from mmvto_fast.bench.case import ORACLE, Trial
 from mmvto_fast.model.config import PRESETS
 from mmvto_fast.training.comparison import TrainingStep, fits, outfit_batches
 from mmvto_fast.training.plan import Setup
@@ -21,8 +21,9 @@ from mmvto_fast.training.plan import Setup
 class StepCase(ModelCase):
     op, rounds = "training step", 5
     names = (
-        *("ours, cheap", "ours, none", "ours, block", "ours, max"),
+        *("ours, cheap", "ours, none", "ours, block", "ours, max", "ours, no graphs"),
         *("eager", "eager, bf16 scores", "eager, checkpointed", "torch.compile", "torch.compile, checkpointed"),
+        "torch.compile, graphs",
     )
 
     preset: str
@@ -34,13 +35,18 @@ class StepCase(ModelCase):
         size, batch = "×".join(map(str, self.resolution)), "largest batch" if self.largest_batch else "batch 1"
         return f"{self.preset} {size} {PRECISION}, {batch}, {self.garments} garments"
 
+    def contenders(self, device):
+        return [name for name in self.names if ON_GPU or "graphs" not in name]
+
     def architecture(self):
         return UDiT, UDiTConfig.preset(self.preset)
 
     def run(self, model, contender, passes, memory_format):
         def step_on(samples):
             batches = outfit_batches(self.garments, self.resolution, samples, 1, 0, DEVICE)
-            return TrainingStep(model, batches, precision_for(contender))
+            if "compile" in contender:  # Inductor makes no CUDA graph of ops on the host
+                batches = [(images, given._replace(present=given.present.to(DEVICE))) for images, given in batches]
+            return TrainingStep(model, batches, precision_for(contender), cuda_graphs=contender != "ours, no graphs")
 
         step, samples, parameters = step_on(1), 1, list(model.parameters())
         _, results, _, memory = training_pass(compiled_for(contender, model), step.loss, {})
@@ -61,6 +67,9 @@ class StepCase(ModelCase):
             step()
             model.zero_grad()
 
+        for _ in range(3 * (ON_GPU and contender != ORACLE)):  # both kinds of CUDA graph are captured on a later call
+            step.optimizer.param_groups[0]["lr"] = 0.0  # the other contenders are checked on these same weights
+            call()
         facts = {"samples": samples, "backends": step.backends}
         return Trial(call, results, facts, functools.partial(memory_of, step.loss, parameters))
 
@@ -83,7 +92,7 @@ CASES = [StepCase(*size, count, largest) for size in SIZES for largest in {False
 def is_quick(case, contender, passes):
     """A step takes seconds on a CPU, and compiling the model minutes."""
     if ON_GPU:
-        return case.garments > 1 and not case.largest_batch
+        return case.garments > 1 and not case.largest_batch and contender in ("ours, cheap", "eager")
     return case == StepCase("small", (1024, 512), 2) and contender in ("ours, cheap", "eager", "torch.compile")
 
 

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 SHARED_MEMORY_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
-class _AbsentCard:
+class AbsentCard:
     """The part of Triton's driver interface that a launch touches."""
 
     def __init__(self, arch: int) -> None:
@@ -42,7 +42,7 @@ def compile_launches(launch: Callable[[], object], arch: int) -> list[Any]:
     compiled_kernel = triton.compiler.CompiledKernel
     launch_metadata = compiled_kernel.launch_metadata
     compiled_kernel.launch_metadata = lambda kernel, *_: kernels.update({kernel.hash: kernel})
-    triton.runtime.driver.set_active(_AbsentCard(arch))
+    triton.runtime.driver.set_active(AbsentCard(arch))
     try:
         launch()
     finally:

@@ -21,6 +21,7 @@ from mmvto_fast.kernels.norm.tiles import (
     STAGES,
     activate,
     choose_tiling,
+    finalize_kernel,
     load_affine,
     load_parameter,
     load_partials,
@@ -29,6 +30,7 @@ from mmvto_fast.kernels.norm.tiles import (
     locate,
     row_pointers,
     store_partials,
+    sweep_kernel,
     tile,
 )
 from mmvto_fast.kernels.per_channel import sample_stride
@@ -37,7 +39,7 @@ from mmvto_fast.kernels.per_channel import sample_stride
 SLOPE, INTERCEPT, DZ_SUM = (tl.constexpr(row) for row in range(3))
 
 
-@triton.jit
+@sweep_kernel
 def norm_gradient_sums(
     x: tl.tensor,
     grad_y: tl.tensor,
@@ -78,7 +80,7 @@ def _store_gradient(gradient: tl.tensor, offsets: tl.tensor, value: tl.tensor, m
         tl.store(gradient + offsets, value, mask)
 
 
-@triton.jit
+@finalize_kernel
 def norm_backward_finalize(
     partials: tl.tensor,
     coefficients: tl.tensor,
@@ -95,56 +97,56 @@ def norm_backward_finalize(
     samples: tl.tensor,
     pixels: tl.tensor,
     splits: tl.tensor,
-    C: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
+    channels: tl.tensor,
+    group_size: tl.tensor,
     BLOCK_C: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
     """One program for each group of each sample. Each gradient has one row for each sample."""
-    sample = (tl.program_id(0) // (C // GROUP_SIZE)).to(tl.int64)
-    group_start = tl.program_id(0) % (C // GROUP_SIZE) * GROUP_SIZE
+    sample = (tl.program_id(0) // (channels // group_size)).to(tl.int64)
+    group_start = tl.program_id(0) % (channels // group_size) * group_size
     lane = tl.arange(0, BLOCK_C)
-    rstd = tl.load(row_pointers(coefficients, RSTD, sample, samples, group_start, C))
+    rstd = tl.load(row_pointers(coefficients, RSTD, sample, samples, group_start, channels))
 
     slope, intercept = 0.0, 0.0
-    for start in range(0, GROUP_SIZE, BLOCK_C):
-        channel, owned = group_start + start + lane, start + lane < GROUP_SIZE
+    for start in range(0, group_size, BLOCK_C):
+        channel, owned = group_start + start + lane, start + lane < group_size
         dz = tl.zeros((BLOCK_C,), tl.float32)
         dz_normalized = tl.zeros((BLOCK_C,), tl.float32)
         for split in range(0, splits, BLOCK_S):
-            sums = load_partials(partials, sample, split + tl.arange(0, BLOCK_S), splits, channel, owned, C)
+            sums = load_partials(partials, sample, split + tl.arange(0, BLOCK_S), splits, channel, owned, channels)
             dz += tl.sum(sums[0], 0)
             dz_normalized += tl.sum(sums[1], 0) * rstd
         film = 1.0 + load_parameter(scale, sample * scale_stride, channel, owned, 0.0)
         grad_film = dz_normalized * load_parameter(weight, 0, channel, owned, 1.0)
         grad_film += dz * load_parameter(bias, 0, channel, owned, 0.0)
-        _store_gradient(grad_weight, sample * C + channel, dz_normalized * film, owned)
-        _store_gradient(grad_bias, sample * C + channel, dz * film, owned)
-        _store_gradient(grad_scale, sample * C + channel, grad_film, owned)
-        _store_gradient(grad_shift, sample * C + channel, dz, owned)
-        tl.store(row_pointers(corrections, DZ_SUM, sample, samples, channel, C), dz, owned)
-        gain = tl.load(row_pointers(coefficients, GAIN, sample, samples, channel, C), owned, other=0.0)
+        _store_gradient(grad_weight, sample * channels + channel, dz_normalized * film, owned)
+        _store_gradient(grad_bias, sample * channels + channel, dz * film, owned)
+        _store_gradient(grad_scale, sample * channels + channel, grad_film, owned)
+        _store_gradient(grad_shift, sample * channels + channel, dz, owned)
+        tl.store(row_pointers(corrections, DZ_SUM, sample, samples, channel, channels), dz, owned)
+        gain = tl.load(row_pointers(coefficients, GAIN, sample, samples, channel, channels), owned, other=0.0)
         slope -= tl.sum(gain * dz_normalized)
         intercept -= tl.sum(gain * dz)
-    elements = tl.cast(pixels, tl.float32) * GROUP_SIZE
+    elements = tl.cast(pixels, tl.float32) * group_size
     slope = slope / elements * rstd
     intercept = intercept / elements
 
     tl.debug_barrier()  # another thread may read the DZ_SUM that this one wrote
-    for start in range(0, GROUP_SIZE, BLOCK_C):
-        channel, owned = group_start + start + lane, start + lane < GROUP_SIZE
-        tl.store(row_pointers(corrections, SLOPE, sample, samples, channel, C), slope, owned)
-        tl.store(row_pointers(corrections, INTERCEPT, sample, samples, channel, C), intercept, owned)
+    for start in range(0, group_size, BLOCK_C):
+        channel, owned = group_start + start + lane, start + lane < group_size
+        tl.store(row_pointers(corrections, SLOPE, sample, samples, channel, channels), slope, owned)
+        tl.store(row_pointers(corrections, INTERCEPT, sample, samples, channel, channels), intercept, owned)
         if grad_pre_bias is not None:  # the sum of dx over the pixels, with no pass over them
-            dz_sum = tl.load(row_pointers(corrections, DZ_SUM, sample, samples, channel, C), owned, other=0.0)
-            centered_mean = load_row(coefficients, CHANNEL_MEAN, sample, samples, channel, C)
-            centered_mean -= load_row(coefficients, CENTER, sample, samples, channel, C)
-            dx_sum = dz_sum * load_row(coefficients, GAIN, sample, samples, channel, C)
+            dz_sum = tl.load(row_pointers(corrections, DZ_SUM, sample, samples, channel, channels), owned, other=0.0)
+            centered_mean = load_row(coefficients, CHANNEL_MEAN, sample, samples, channel, channels)
+            centered_mean -= load_row(coefficients, CENTER, sample, samples, channel, channels)
+            dx_sum = dz_sum * load_row(coefficients, GAIN, sample, samples, channel, channels)
             dx_sum += (centered_mean * slope + intercept) * pixels
-            tl.store(grad_pre_bias + sample * C + channel, dx_sum, owned)
+            tl.store(grad_pre_bias + sample * channels + channel, dx_sum, owned)
 
 
-@triton.jit
+@sweep_kernel
 def norm_input_gradient(
     x: tl.tensor,
     grad_y: tl.tensor,

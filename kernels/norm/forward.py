@@ -6,7 +6,6 @@ coefficients; the last pass reads x and writes y. With known moments the first i
 
 from collections.abc import Sequence
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -21,18 +20,20 @@ from mmvto_fast.kernels.norm.tiles import (
     STAGES,
     activate,
     choose_tiling,
+    finalize_kernel,
     load_affine,
     load_parameter,
     load_row,
     load_tile,
     locate,
     row_pointers,
+    sweep_kernel,
     tile,
 )
 from mmvto_fast.kernels.per_channel import sample_stride
 
 
-@triton.jit
+@finalize_kernel
 def norm_forward_finalize(
     partials: tl.tensor,
     moments: tl.tensor,
@@ -50,25 +51,27 @@ def norm_forward_finalize(
     pixels: tl.tensor,
     splits: tl.tensor,
     split_pixels: tl.tensor,
-    C: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
+    channels: tl.tensor,
+    group_size: tl.tensor,
     BLOCK_C: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
     """One program for each group of each sample. It reads `moments` if given, and merges `partials` if not."""
-    sample = (tl.program_id(0) // (C // GROUP_SIZE)).to(tl.int64)
-    group_start = tl.program_id(0) % (C // GROUP_SIZE) * GROUP_SIZE
+    sample = (tl.program_id(0) // (channels // group_size)).to(tl.int64)
+    group_start = tl.program_id(0) % (channels // group_size) * group_size
     lane = tl.arange(0, BLOCK_C)
 
     count, group_mean, spread = 0.0, 0.0, 0.0
-    for start in range(0, GROUP_SIZE, BLOCK_C):
-        channel, owned = group_start + start + lane, start + lane < GROUP_SIZE
+    for start in range(0, group_size, BLOCK_C):
+        channel, owned = group_start + start + lane, start + lane < group_size
         if moments is None:
-            mean, variance = merge_splits(partials, sample, channel, owned, pixels, splits, split_pixels, C, BLOCK_S)
+            mean, variance = merge_splits(
+                partials, sample, channel, owned, pixels, splits, split_pixels, channels, BLOCK_S
+            )
         else:
-            mean = load_row(moments, 0, sample, samples, channel, C)
-            variance = load_row(moments, 1, sample, samples, channel, C)
-        tl.store(row_pointers(coefficients, CHANNEL_MEAN, sample, samples, channel, C), mean, owned)
+            mean = load_row(moments, 0, sample, samples, channel, channels)
+            variance = load_row(moments, 1, sample, samples, channel, channels)
+        tl.store(row_pointers(coefficients, CHANNEL_MEAN, sample, samples, channel, channels), mean, owned)
         mean += load_parameter(pre_bias, sample * pre_bias_stride, channel, owned, 0.0)
         if start == 0:
             group_mean = tl.sum(tl.where(lane == 0, mean, 0.0))
@@ -76,20 +79,20 @@ def norm_forward_finalize(
         count, group_mean, spread = merge_moments(count, group_mean, spread, owned.to(tl.float32), mean, variance)
     rstd = 1.0 / tl.sqrt_rn(spread / count + tl.cast(eps, tl.float32))
 
-    for start in range(0, GROUP_SIZE, BLOCK_C):
-        channel, owned = group_start + start + lane, start + lane < GROUP_SIZE
+    for start in range(0, group_size, BLOCK_C):
+        channel, owned = group_start + start + lane, start + lane < group_size
         film = 1.0 + load_parameter(scale, sample * scale_stride, channel, owned, 0.0)
         center = group_mean - load_parameter(pre_bias, sample * pre_bias_stride, channel, owned, 0.0)
         gain = rstd * load_parameter(weight, 0, channel, owned, 1.0) * film
         offset = load_parameter(bias, 0, channel, owned, 0.0) * film
         offset += load_parameter(shift, sample * shift_stride, channel, owned, 0.0)
-        tl.store(row_pointers(coefficients, CENTER, sample, samples, channel, C), center, owned)
-        tl.store(row_pointers(coefficients, GAIN, sample, samples, channel, C), gain, owned)
-        tl.store(row_pointers(coefficients, OFFSET, sample, samples, channel, C), offset, owned)
-        tl.store(row_pointers(coefficients, RSTD, sample, samples, channel, C), rstd, owned)
+        tl.store(row_pointers(coefficients, CENTER, sample, samples, channel, channels), center, owned)
+        tl.store(row_pointers(coefficients, GAIN, sample, samples, channel, channels), gain, owned)
+        tl.store(row_pointers(coefficients, OFFSET, sample, samples, channel, channels), offset, owned)
+        tl.store(row_pointers(coefficients, RSTD, sample, samples, channel, channels), rstd, owned)
 
 
-@triton.jit
+@sweep_kernel
 def norm_normalize(
     x: tl.tensor,
     coefficients: tl.tensor,

@@ -13,12 +13,14 @@ from mmvto_fast.kernels.norm.tiles import (
     STAGES,
     Tiling,
     choose_tiling,
+    finalize_kernel,
     load_parameter,
     load_partials,
     load_tile,
     locate,
     row_pointers,
     store_partials,
+    sweep_kernel,
     tile,
 )
 from mmvto_fast.kernels.per_channel import sample_stride
@@ -34,7 +36,7 @@ def _load_sum(x: tl.tensor, other: tl.tensor, bias: tl.tensor, offsets: tl.tenso
     return values
 
 
-@triton.jit
+@sweep_kernel
 def norm_moments(
     x: tl.tensor,
     other: tl.tensor,
@@ -103,7 +105,7 @@ def merge_splits(
     pixels: tl.tensor,
     splits: tl.tensor,
     split_pixels: tl.tensor,
-    C: tl.constexpr,
+    C: tl.tensor,
     BLOCK_S: tl.constexpr,
 ) -> tl.tuple:
     """The mean and variance of the `owned` channels."""
@@ -118,7 +120,7 @@ def merge_splits(
     return mean, spread / count
 
 
-@triton.jit
+@finalize_kernel
 def norm_moments_finalize(
     partials: tl.tensor,
     moments: tl.tensor,
@@ -126,16 +128,18 @@ def norm_moments_finalize(
     pixels: tl.tensor,
     splits: tl.tensor,
     split_pixels: tl.tensor,
-    C: tl.constexpr,
+    channels: tl.tensor,
     BLOCK_C: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
-    channel_blocks: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
+    channel_blocks = tl.cdiv(channels, BLOCK_C)
     sample = (tl.program_id(0) // channel_blocks).to(tl.int64)
     channel = tl.program_id(0) % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
-    mean, variance = merge_splits(partials, sample, channel, channel < C, pixels, splits, split_pixels, C, BLOCK_S)
-    tl.store(row_pointers(moments, 0, sample, samples, channel, C), mean, channel < C)
-    tl.store(row_pointers(moments, 1, sample, samples, channel, C), variance, channel < C)
+    mean, variance = merge_splits(
+        partials, sample, channel, channel < channels, pixels, splits, split_pixels, channels, BLOCK_S
+    )
+    tl.store(row_pointers(moments, 0, sample, samples, channel, channels), mean, channel < channels)
+    tl.store(row_pointers(moments, 1, sample, samples, channel, channels), variance, channel < channels)
 
 
 def partial_moments(

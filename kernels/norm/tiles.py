@@ -24,6 +24,15 @@ STAGES = tl.constexpr(3)
 PROGRAMS_PER_SM = 8
 MOST_TILES_PER_PROGRAM = 64  # bounds the length of an fp32 sum
 
+# These vary with the batch and the resolution, and must not make Triton compile a kernel again.
+sweep_kernel = triton.jit(do_not_specialize=["samples", "pixel_units", "splits", "bias_stride"])
+finalize_kernel = triton.jit(
+    do_not_specialize=[
+        "samples", "pixels", "splits", "split_pixels", "channels", "group_size",
+        "scale_stride", "shift_stride", "pre_bias_stride",
+    ]
+)  # fmt: skip
+
 # Rows of the [5, N, C] coefficients.
 CENTER, GAIN, OFFSET, RSTD, CHANNEL_MEAN = (tl.constexpr(row) for row in range(5))
 
@@ -39,8 +48,8 @@ class Tiling(NamedTuple):
 
     def finalize_blocks(self, channels: int) -> dict[str, int]:
         """Block sizes for a kernel that merges the partials of `channels` neighbouring channels."""
-        block_channels = min(triton.next_power_of_2(channels), 64)
-        return {"BLOCK_C": block_channels, "BLOCK_S": 1024 // block_channels}
+        block_channels = 8 if channels <= 32 else 64
+        return {"BLOCK_C": block_channels, "BLOCK_S": 2048 // block_channels}
 
     def new_partials(self, like: Tensor) -> Tensor:
         return like.new_empty((self.samples, self.splits, 2, self.channels), dtype=torch.float32)
@@ -130,7 +139,7 @@ def load_parameter(
 
 @triton.jit
 def row_pointers(
-    rows: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.constexpr
+    rows: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.tensor
 ) -> tl.tensor:
     """Pointers into an fp32 [rows, N, C] tensor, such as the coefficients."""
     return rows + (tl.cast(samples, tl.int64) * row + sample) * C + channel
@@ -138,7 +147,7 @@ def row_pointers(
 
 @triton.jit
 def load_row(
-    rows: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.constexpr
+    rows: tl.tensor, row: tl.tensor, sample: tl.tensor, samples: tl.tensor, channel: tl.tensor, C: tl.tensor
 ) -> tl.tensor:
     return tl.load(row_pointers(rows, row, sample, samples, channel, C), channel < C, other=0.0)
 
@@ -178,7 +187,7 @@ def load_partials(
     splits: tl.tensor,
     channel: tl.tensor,
     owned: tl.tensor,
-    C: tl.constexpr,
+    C: tl.tensor,
 ) -> tl.tuple:
     """Both values for a vector of splits and a vector of channels."""
     pointers = partials + (sample * splits + split[:, None]) * 2 * C + channel[None, :]

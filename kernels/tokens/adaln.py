@@ -20,6 +20,7 @@ TILE_ELEMENTS = 2048
 NUM_WARPS = 8
 PROGRAMS_PER_SM = 2
 STAGES = tl.constexpr(3)
+_SIZES = ["tokens", "splits", "split_tokens"]  # one compiled kernel serves them all
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def _standardize(values: tl.tensor, mask: tl.tensor, eps: tl.tensor, W: tl.const
     return centered * rstd, rstd
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def adaln_forward(
     x: tl.tensor,
     branch: tl.tensor,
@@ -82,7 +83,7 @@ def adaln_forward(
         tl.store(y + row * Y_ROW + column, normalized * film + offset, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def adaln_backward(
     stream: tl.tensor,
     branch: tl.tensor,

@@ -47,7 +47,7 @@ def _gain(log_gain: tl.tensor, head: tl.tensor) -> tl.tensor:
         return tl.exp(tl.load(log_gain + head).to(tl.float32))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def head_norm_forward(
     x: tl.tensor,
     x_strides: tl.tuple,
@@ -69,7 +69,7 @@ def head_norm_forward(
     tl.store(rstds + row, rstd, row_mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def head_norm_backward(
     out: tl.tensor,
     out_strides: tl.tuple,

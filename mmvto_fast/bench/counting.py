@@ -9,7 +9,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -106,7 +105,7 @@ def _gpu_rules() -> Iterator[None]:
     norms = {
         n: functools.partial(in_fp32, getattr(torch.ops.aten, n)) for n in ("group_norm", "layer_norm", "rms_norm")
     }
-    rules = [r for r in auto_table.committed_rules() if fnmatchcase("sm_90", r.get("arch", "*")) and "isa" not in r]
+    rules = auto_table.rules_for("sm_90")
     devices, convs.WIDE_MATMUL_DEVICES = convs.WIDE_MATMUL_DEVICES, ("cpu",)
     try:
         with torch_internals.cpu_autocast_as_on_cuda(norms), overriding(*(rule | {"arch": "cpu"} for rule in rules)):

@@ -18,7 +18,7 @@ from mmvto_fast.bench.check import BOTH
 from mmvto_fast.bench.isolation import ChildFailedError, call_isolated
 from mmvto_fast.bench.tables import aligned, formatted
 from mmvto_fast.bench.timing import median_seconds
-from mmvto_fast.environment import environment
+from mmvto_fast.environment import environment, free_bytes
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops import BACKENDS, auto_table
 from mmvto_fast.ops.attention.flash_attn import PACKAGES
@@ -27,6 +27,7 @@ from mmvto_fast.ops.dispatch import architecture_name, overriding
 from mmvto_fast.ops.tensors import FLOAT_DTYPES, dtype_name
 
 _TIMEOUT_SECONDS = 600.0
+_MOST_PROCESSES, _PROCESS_BYTES = 12, 2**30  # each has a CUDA context
 # In tokens or pixels: more than one tile and not a whole number of them, yet quick in fp64.
 _CHECKED_GRID = (13, 11)
 _CHECKED_CHANNELS = 72  # of a conv, likewise
@@ -80,6 +81,14 @@ def checked_cases(config: UDiTConfig) -> list[OpCase]:
         cases += [ConvCase(shape, dtype, form) for form in ("3x3", "1x1", "down", "up")]
         cases.append(ConvCase((2, math.prod(_CHECKED_GRID), _CHECKED_CHANNELS), dtype, "linear"))
     return cases
+
+
+def side_by_side(device: torch.device, cases: Sequence[OpCase]) -> int:
+    """How many processes may check these cases at once. On a CPU, one already has every core."""
+    if device.type != "cuda":
+        return 1
+    each = _PROCESS_BYTES + max(case.bytes_needed("eager") for case in cases)
+    return max(1, min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, free_bytes(device) // 2 // each))
 
 
 def examine(candidate: Candidate, cases: Sequence[OpCase], device: torch.device, timed: bool) -> list[Result]:

@@ -1,8 +1,10 @@
 """`mmvto-fast doctor`."""
 
+import itertools
 import json
 import shlex
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,7 +13,16 @@ import typer
 
 from mmvto_fast.bench.case import OpCase
 from mmvto_fast.bench.cases import mixed_outfits, model_cases
-from mmvto_fast.bench.doctor import Candidate, Result, candidates, checked_cases, examine, findings, report
+from mmvto_fast.bench.doctor import (
+    Candidate,
+    Result,
+    candidates,
+    checked_cases,
+    examine,
+    findings,
+    report,
+    side_by_side,
+)
 from mmvto_fast.cli import options
 from mmvto_fast.environment import default_device, environment
 from mmvto_fast.formats import check_count
@@ -46,10 +57,21 @@ def doctor(
     results: list[Result] = []
 
     def measure(candidate: Candidate, cases: Sequence[OpCase]) -> list[Result]:
-        results.extend(new := examine(candidate, cases, device, timed=tune))
+        results.extend(new := report_on(candidate, cases, timed=True))
+        return new
+
+    def report_on(candidate: Candidate, cases: Sequence[OpCase], timed: bool = False) -> list[Result]:
+        new = examine(candidate, cases, device, timed=timed)
         statuses = ", ".join(sorted({result.status for result in new}))
         typer.echo(f"{candidate.family}: {candidate.label}: {statuses}", err=True)
         return new
+
+    def check_side_by_side(cases: Sequence[OpCase]) -> list[Result]:
+        """Compiling is most of the time, and each process compiles on one core."""
+        by_dtype = [[case for case in cases if case.dtype == kind] for kind in dict.fromkeys(c.dtype for c in cases)]
+        jobs = itertools.product(candidates(device), by_dtype if device.type == "cuda" else [cases])
+        with ThreadPoolExecutor(side_by_side(device, cases)) as pool:
+            return [result for some in pool.map(lambda job: report_on(*job), jobs) for result in some]
 
     if tune:
         for case in cases:
@@ -65,9 +87,7 @@ def doctor(
             f"To use the table: export {auto_table.OVERRIDE_VARIABLE}={shlex.quote(str(out.resolve()))}", err=True
         )
     else:
-        for candidate in candidates(device):
-            measure(candidate, checked_cases(config))
-        found = findings(device, cases, results)
+        found = findings(device, cases, check_side_by_side(checked_cases(config)))
     typer.echo(json.dumps(found) if as_json else report(found))
     if not found["healthy"]:
         raise typer.Exit(1)

@@ -59,13 +59,18 @@ def plan(
     )
     if memory is not None:
         setup = fit(setup, options.parse_memory(memory), chosen)
-    plans = {"fused": plan_step(setup), "reference": plan_step(replace(setup, backend="reference", recompute="none"))}
+    plans = {
+        "fused": plan_step(setup),
+        "reference": plan_step(replace(setup, backend="reference", recompute="none", cuda_graphs=False)),
+    }
 
     if as_json:
         results = {name: asdict(one) | {"peak": one.peak, "needed": one.needed} for name, one in plans.items()}
         typer.echo(json.dumps({"setup": asdict(setup), **results}))
         return
-    sizes = {_LABELS.get(part, part): [one.memory[part] for one in plans.values()] for part in plans["fused"].memory}
+    sizes = {
+        _LABELS.get(part, part): [one.memory.get(part, 0) for one in plans.values()] for part in plans["fused"].memory
+    }
     sizes |= {_LABELS.get(total, total): [getattr(one, total) for one in plans.values()] for total in _TOTALS}
     lines = [
         ["counted, GiB on each rank", f"fused, {setup.recompute}", "reference"],

@@ -103,8 +103,6 @@ def sample(
     count = min(count or len(examples), len(examples))
     check_count("--count, which is by default the list's length,", count, MAX_COUNT)
     check_seeds([seed + count - 1])
-    samples = min(count, batch_size or default_micro_batch(pipeline.resolution))
-    check_on_first_use(pipeline.model, pipeline.resolution, samples, pipeline.precision, typer.echo, trains=False)
     description = {
         **source,
         **dict(zip(("height", "width"), pipeline.resolution, strict=True)),
@@ -124,6 +122,7 @@ def sample(
 
     batch_size = batch_size or min(MAX_DEFAULT_BATCH, default_micro_batch(pipeline.resolution))
     console = Console(stderr=True)
+    check_on_first_use(pipeline.model, pipeline.resolution, batch_size, pipeline.precision, console.print, trains=False)
     with Progress(console=console, transient=True, disable=not console.is_interactive) as progress:
         task = progress.add_task("sampling", total=count)
         failed = output.write_pictures(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.diffusion.schedule import signal_and_noise, stratified_times
-from mmvto_fast.model.conditions import Conditions, Features, Packed
+from mmvto_fast.model.conditions import Conditions, Features, Packed, fp32_or
 from mmvto_fast.ops.tensors import check_tensor
 
 LossSpace = Literal["epsilon", "v"]
@@ -41,9 +41,10 @@ def diffusion_loss(
     if noise is None:
         source = generator.device if generator else device
         noise = torch.randn(images.shape, dtype=torch.float32, device=source, generator=generator).to(device)
-    check_tensor("t", t, (len(images),), [torch.float32], device)
+    check_tensor("t", t, (len(images),), fp32_or(images.dtype), device)
     check_tensor("noise", noise, images.shape, device=device)
 
+    t = t.float()
     alpha, sigma = signal_and_noise(t, (images.shape[2], images.shape[3]))
     prediction = model(torch.addcmul(alpha * images, sigma, noise), t, conditions)
     errors = (prediction - torch.addcmul(alpha * noise, -sigma, images)).square().mean((1, 2, 3))

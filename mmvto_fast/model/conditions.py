@@ -11,6 +11,7 @@ from torch import Tensor
 from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.ops.attention.spans import pack_present
 from mmvto_fast.ops.tensors import can_read_values, check_tensor
+from mmvto_fast.ops.torch_internals import register_for_export
 
 GARMENT_KINDS = ("upper", "lower", "full")
 NUM_KEYPOINTS = 18
@@ -80,9 +81,10 @@ class Conditions(NamedTuple):
         check_tensor("conditions.agnostic", self.agnostic, ("B", 3, "H", "W"), device=device)
         batch, _, height, width = self.agnostic.shape
         device, kinds, pose = self.agnostic.device, len(GARMENT_KINDS), (NUM_KEYPOINTS, 2)
-        check_tensor("conditions.person_pose", self.person_pose, (batch, *pose), [torch.float32], device)
+        dtypes = fp32_or(self.agnostic.dtype)
+        check_tensor("conditions.person_pose", self.person_pose, (batch, *pose), dtypes, device)
         check_tensor("conditions.garments", self.garments, (batch, kinds, 3, height, width), device=device)
-        check_tensor("conditions.garment_poses", self.garment_poses, (batch, kinds, *pose), [torch.float32], device)
+        check_tensor("conditions.garment_poses", self.garment_poses, (batch, kinds, *pose), dtypes, device)
         check_tensor("conditions.present", self.present, (batch, kinds), [torch.bool])
         check_tensor("conditions.layout", self.layout, (batch, len(LAYOUT_ANSWER_COUNTS)), [torch.int64], device)
         # On a GPU, reading the answers would cost a sync; a wrong one there is merely a code that training never saw.
@@ -92,6 +94,9 @@ class Conditions(NamedTuple):
                     raise ValueError(
                         f"conditions.layout must hold answers from 0 to under {LAYOUT_ANSWER_COUNTS}, got {answers}"
                     )
+
+
+register_for_export(Conditions)
 
 
 class Packed(NamedTuple):
@@ -123,8 +128,13 @@ class Prepared(NamedTuple):
     projected: Sequence[tuple[Tensor, ...] | None] = ()  # each block's K and V of the garments, if computed ahead
 
 
-def check_times(t: Tensor, batch: int, device: torch.device) -> None:
-    check_tensor("t", t, (batch,), [torch.float32], device)
+def fp32_or(dtype: torch.dtype) -> list[torch.dtype]:
+    """Times and poses lose much in 16 bits. They are taken so only from a caller that has cast all its inputs."""
+    return [torch.float32] if dtype == torch.float32 else [torch.float32, dtype]
+
+
+def check_times(t: Tensor, batch: int, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    check_tensor("t", t, (batch,), fp32_or(dtype), device)
     if can_read_values(t) and (outside := [time for time in t.tolist() if not 0 <= time <= 1]):
         raise ValueError(f"t must lie in [0, 1], from clean to pure noise, got {outside[0]}")
 
@@ -135,7 +145,7 @@ def check_inputs(
     check_tensor("z_t", z_t, ("B", 3, "H", "W"), device=device)
     batch, _, height, width = z_t.shape
     config.check_resolution(height, width, "z_t")
-    check_times(t, batch, device)
+    check_times(t, batch, device, z_t.dtype)
     if isinstance(conditions, Conditions | Packed):
         check_tensor("conditions.agnostic", conditions.agnostic, z_t.shape)
     elif not isinstance(conditions, Features):

@@ -34,7 +34,7 @@ def positions(rows: int, columns: int, width: int, like: Tensor) -> Tensor:
 
 def _heat_map_factors(pose: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
     """[B, H, 1, 18] and [B, 1, W, 18], whose product is one round Gaussian for each point that is not missing."""
-    x, y = pose.detach()[:, None].unbind(3)
+    x, y = pose.detach().float()[:, None].unbind(3)
     rows = (_centres(height, pose.device)[:, None] - y) / HEAT_MAP_SIGMA
     columns = (_centres(width, pose.device)[:, None] - x) * (width / height / HEAT_MAP_SIGMA)
     rows, columns = (F.threshold(torch.exp(-0.5 * d.square()), _HEAT_MAP_FLOOR, 0.0) for d in (rows, columns))

@@ -161,6 +161,8 @@ def checkpointed_by_image(forward: Callable[..., Tensor]) -> Callable[..., Tenso
     def run(encoder: Encoder, image: Tensor, pose: Tensor) -> Tensor:
         if encoder.execution.recompute != "max" or not torch.is_grad_enabled():
             return forward(encoder, image, pose)
+        if torch.compiler.is_compiling():  # a graph cannot loop over a number of garments that it does not know
+            return checkpoint(forward, encoder, image, pose, use_reentrant=False)
         pairs = zip(image.split(1), pose.split(1), strict=True)
         return torch.cat([checkpoint(forward, encoder, *pair, use_reentrant=False) for pair in pairs])
 

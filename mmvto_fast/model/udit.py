@@ -194,7 +194,7 @@ class UDiT(Switchable):
     @fused.without_autocast_when_fused
     def conditioning_tokens(self, t: Tensor, layout: Tensor) -> Tensor:
         """[B, 6, E]: the time, then the five layout attributes."""
-        values = torch.cat([t[:, None] * _TIME_RANGE, layout], 1)
+        values = torch.cat([t.float()[:, None] * _TIME_RANGE, layout], 1)
         codes = sinusoidal(values, self.config.embedding_width).to(self.garment_kinds.dtype).unbind(1)
         layers = self.time_embedding, *self.layout_embeddings
         return torch.stack([layer(code) for layer, code in zip(layers, codes, strict=True)], 1)

@@ -6,6 +6,7 @@ setting comes from the first matching rule that has it.
 
 import json
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,11 @@ def write_rules(path: Path, rules: list[Rule]) -> None:
 
 def committed_rules() -> list[Rule]:
     return read_rules(Path(__file__).with_suffix(".json"))
+
+
+def rules_for(arch: str) -> list[Rule]:
+    """The committed rules that can apply to such a GPU."""
+    return [rule for rule in committed_rules() if fnmatchcase(arch, rule.get("arch", "*")) and "isa" not in rule]
 
 
 def users_rules() -> list[Rule]:

@@ -16,7 +16,13 @@ from torch import Tensor
 from mmvto_fast.ops import auto_table, costs
 from mmvto_fast.ops.native import C
 from mmvto_fast.ops.tensors import check_memory, dtype_name
-from mmvto_fast.ops.torch_internals import TRACING_TENSORS, below_autograd, constant_when_traced, in_forward_mode_ad
+from mmvto_fast.ops.torch_internals import (
+    TRACING_TENSORS,
+    below_autograd,
+    constant_when_traced,
+    in_forward_mode_ad,
+    true_unless_known,
+)
 
 # The `paper` queries at 1024×512 and batch 1. Well below this, a launch costs as much as the work.
 _LARGE_ELEMENTS = 2**22
@@ -105,7 +111,8 @@ def setting(name: str, family: str, like: Tensor, form: str = "", dtype: torch.d
 
 
 def size_class(like: Tensor) -> str:
-    return "large" if like.numel() >= _LARGE_ELEMENTS else "small"
+    is_large = like.numel() >= _LARGE_ELEMENTS
+    return "large" if (true_unless_known(is_large) if torch.compiler.is_compiling() else is_large) else "small"
 
 
 @functools.cache

@@ -58,6 +58,20 @@ def constant_when_traced(function: _F) -> _F:
     return function
 
 
+def true_unless_known(condition: Any) -> bool:
+    """While tracing, for a condition on a size that may depend on data."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    return guard_or_true(condition)
+
+
+def register_for_export(named_tuple: type) -> None:
+    """`torch.export.save` must know a named tuple among the inputs by name, and `load` may then build one."""
+    name = f"{named_tuple.__module__}.{named_tuple.__name__}"
+    torch.utils._pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+    torch.serialization.add_safe_globals([named_tuple])
+
+
 def current_stream_handle(device: int) -> int:
     """The public `torch.cuda.current_stream` builds a Stream object on every call."""
     return torch._C._cuda_getCurrentRawStream(device)

@@ -79,7 +79,7 @@ def outfit_batches(
 
 def fits(setup: Setup, device: torch.device) -> bool:
     """Whether the reference's step fits in the free memory, beside the other model's weights, gradients and Adam."""
-    plan = plan_step(replace(setup, backend="reference", recompute="none", ema="off"))
+    plan = plan_step(replace(setup, backend="reference", recompute="none", ema="off", cuda_graphs=False))
     needed = plan.needed if device.type == "cuda" else plan.peak
     return needed + 5 * plan.memory["weights"] + _MOST_BATCHES * plan.memory["batch"] <= free_bytes(device)
 

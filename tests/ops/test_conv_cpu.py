@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from mmvto_fast import norm_conv
 from mmvto_fast.bench.check import relative_error
+from mmvto_fast.ops.conv import native
 from mmvto_fast.ops.conv.reference import conv_formula
 from mmvto_fast.ops.native import C
 from tests.ops.conv_cases import (

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.conv import library, native, triton
-from mmvto_fast.ops.conv.settings import Conv
+from mmvto_fast.ops.conv.settings import Conv, conv_flops, result_shape
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, private_op
 from mmvto_fast.ops.norm.api import Norm, NormParameters, new_statistics, norm_forward, norm_gradients
@@ -61,9 +61,8 @@ class _Own:
         return grad, None if coefficients is None else sums, activated if rebuild else None
 
     def weight_gradient(
-        self, conv: Conv, grad_y: Tensor, x: Tensor, coefficients: Any, weight: Tensor
+        self, conv: Conv, grad_y: Tensor, x: Tensor, coefficients: Any, weight: Tensor, held: Tensor | None
     ) -> Tensor | None:
-        held = _gradient_to_add_to(weight)
         if held is not None:
             conv_weight_gradient(grad_y, x, coefficients, held, True, conv.form, conv.backend)
             return None
@@ -156,8 +155,10 @@ def without_gradient(ctx: Any, moments: Tensor | None) -> Tensor | None:
 
 def as_operand(conv: Conv, grad_y: Tensor) -> Tensor:
     """Cast and made dense once, such as a slice from `cat`, and not by each kernel that reads it."""
-    memory_format = map_format(conv.channels_last and conv.form != "linear")
-    return grad_y.to(conv.dtype, memory_format=memory_format).contiguous(memory_format=memory_format)
+    is_permuted = conv.channels_last and conv.form != "linear"  # `to` would ask whether a traced batch is empty
+    grad_y = grad_y.permute(0, 2, 3, 1) if is_permuted else grad_y
+    grad_y = grad_y.to(conv.dtype, memory_format=torch.contiguous_format).contiguous()
+    return grad_y.permute(0, 3, 1, 2) if is_permuted else grad_y
 
 
 def input_gradient(conv: Conv, grad_y: Tensor, weight: Tensor, prepared: Tensor | None = None) -> Tensor:
@@ -167,7 +168,9 @@ def input_gradient(conv: Conv, grad_y: Tensor, weight: Tensor, prepared: Tensor 
 
 
 def weight_gradient(conv: Conv, grad_y: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
-    return CONV.backends[conv.backend].weight_gradient(conv, grad_y, x.to(conv.dtype), None, weight)
+    return CONV.backends[conv.backend].weight_gradient(
+        conv, grad_y, x.to(conv.dtype), None, weight, _gradient_to_add_to(weight)
+    )
 
 
 def bias_gradient(conv: Conv, grad_y: Tensor) -> Tensor:
@@ -228,7 +231,11 @@ class NormThenConv(NamedTuple):
         if not needs_weight:
             return grad_x, grads, None
         if not backend.rebuilds_input:
-            return grad_x, grads, backend.weight_gradient(conv, grad_y, x, coefficients, weight)
+            return (
+                grad_x,
+                grads,
+                backend.weight_gradient(conv, grad_y, x, coefficients, weight, _gradient_to_add_to(weight)),
+            )
         [activated] = [one for one in (kept.activated, from_conv, from_norm) if one is not None]
         return grad_x, grads, weight_gradient(conv, grad_y, activated, weight)
 
@@ -241,20 +248,7 @@ def _check_operands(form: str, x: Tensor, weight: Tensor, bias: Tensor | None, r
     if bias is not None:
         check_tensor("the layer's bias", bias, (outputs,), device=weight.device)
     if residual is not None:
-        check_tensor("residual", residual, _result_shape(form, x, weight), device=weight.device)
-
-
-def _result_shape(form: str, x: Tensor, weight: Tensor, backward: bool = False) -> tuple[int, ...]:
-    """Going `backward`, x is the result's gradient and this is the input's shape."""
-    channels = weight.shape[1] if (form == "up") != backward else weight.shape[0]
-    if form == "linear":
-        return *x.shape[:-1], channels
-    samples, _, height, width = x.shape
-    if form == ("down" if backward else "up"):
-        return samples, channels, 2 * height, 2 * width
-    return (
-        (samples, channels, height // 2, width // 2) if form in ("down", "up") else (samples, channels, height, width)
-    )
+        check_tensor("residual", residual, result_shape(form, x, weight), device=weight.device)
 
 
 def _new_map(form: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -269,11 +263,6 @@ def _for_launch(form: str, weight: Tensor, *maps: Tensor | None) -> list[Any]:
     return [form, weight, *(None if x is None else x.permute(0, 2, 3, 1).contiguous() for x in maps)]
 
 
-def _flops(x: Tensor, y: Tensor, weight: Tensor, form: str) -> int:
-    """Each weight meets each pixel of the smaller map."""
-    return 2 * (x if form == "up" else y).numel() // weight.shape[0] * weight.numel()
-
-
 def _forward_results(
     x: Tensor,
     _: Any,
@@ -286,13 +275,13 @@ def _forward_results(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
-    y = _new_map(form, _result_shape(form, x, weight), dtype, x.device)
+    y = _new_map(form, result_shape(form, x, weight), dtype, x.device)
     return y, new_statistics(y, 2) if wants_moments else x.new_empty(0)
 
 
 @private_op(
     fake=_forward_results,
-    flops=lambda call: _flops(call.x, call.out_val[0], call.weight, call.form),
+    flops=lambda call: conv_flops(call.x, call.out_val[0], call.weight, call.form),
     traffic=lambda call: nbytes(call.residual),
 )
 def conv_forward(
@@ -319,7 +308,7 @@ def conv_forward(
 def _input_gradient_results(
     grad_y: Tensor, weight: Tensor, x: Tensor | None, _: Any, rebuild: bool, form: str, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shape, device = _result_shape(form, grad_y, weight, backward=True), grad_y.device
+    shape, device = result_shape(form, grad_y, weight, backward=True), grad_y.device
     grad = _new_map(form, shape, grad_y.dtype if x is None else x.dtype, device)
     sums = grad.new_empty(0) if x is None else x.new_empty((x.shape[0], 2, x.shape[1]), dtype=torch.float32)
     return grad, sums, _new_map(form, shape, grad_y.dtype, device) if rebuild else grad.new_empty(0)
@@ -327,7 +316,7 @@ def _input_gradient_results(
 
 @private_op(
     fake=_input_gradient_results,
-    flops=lambda call: _flops(call.out_val[0], call.grad_y, call.weight, call.form),
+    flops=lambda call: conv_flops(call.out_val[0], call.grad_y, call.weight, call.form),
     traffic=lambda call: nbytes(call.x, call.out_val[2]),
 )
 def conv_input_gradient(
@@ -351,7 +340,7 @@ def conv_input_gradient(
 
 @private_op(
     fake=lambda *_: None,
-    flops=lambda call: _flops(call.x, call.grad_y, call.grad_weight, call.form),
+    flops=lambda call: conv_flops(call.x, call.grad_y, call.grad_weight, call.form),
     mutates=("grad_weight",),
 )
 def conv_weight_gradient(

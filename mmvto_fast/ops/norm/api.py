@@ -94,7 +94,7 @@ def checked_parameters(x: Tensor, channels: int, groups: int, eps: float, given:
         check_tensor(name, value, device=device)
         shape = tuple(value.shape)
         for leading in ((samples, channels), (1, channels), (channels,)):
-            if shape == leading + (1,) * (len(shape) - len(leading)):
+            if len(shape) >= len(leading) and shape == leading + (1,) * (len(shape) - len(leading)):
                 return value if len(shape) == len(leading) else value.view(leading)
         raise ValueError(
             f"{name} must have shape [{samples}, {channels}], [1, {channels}] or [{channels}], "
