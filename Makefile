@@ -11,7 +11,7 @@ PARALLEL := -n auto --maxprocesses 4 --dist loadgroup
 # The install leaves byte code to the first import. Without it, each of the tests' processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-large test-oldest setup build lint bench publish docs static-report gpu-check install-check
+.PHONY: run test test-large test-oldest setup build lint bench publish docs static-report gpu-check adopt install-check
 
 # The reference and the fused model side by side at 1024×512.
 run: setup
@@ -50,9 +50,14 @@ docs: setup
 static-report: setup
 	$(BIN)/python -m benchmarks.static $(ARGS)
 
-# Uses $(PYTHON) as it is and installs nothing. PARTS="norm-tests compare" runs those parts alone.
+# Uses $(PYTHON) as it is and installs nothing. STAGE=kernels runs another stage, and PARTS="build compare" those alone.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --out "$(OUT)" $(PARTS)
+	$(PYTHON) -m benchmarks.gpu_check --out "$(OUT)" $(STAGE:%=--stage %) $(ARGS) $(PARTS)
+
+# Writes what the stages left in OUT into the repository: their rows, the kernels that passed, and the tuned table.
+adopt: setup
+	$(BIN)/python -m benchmarks.adopt "$(OUT)"
+	$(BIN)/python -m benchmarks.pages
 
 # A wheel, an sdist and a git URL, with and without nvcc. CASES="wheel-with-nvcc" runs that one alone.
 install-check: setup

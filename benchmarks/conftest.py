@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--report", type=Path, help="write the rows, tables and plots to a new folder in this one")
     parser.addoption("--commit", help="name this commit in every row")
     parser.addoption("--warm", action="store_true", help="check without timing: with -n, that compiles in parallel")
+    parser.addoption("--rehearse", action="store_true", help="run the first quick contender of each file alone")
     parser.addoption("--rounds", type=int, choices=range(2, 101), metavar="N", help="time each case in N rounds")
 
 
@@ -45,9 +46,12 @@ def pytest_configure(config):
         raise pytest.UsageError(str(error)) from error
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
+    if not config.getoption("--full") or config.getoption("--rehearse"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    if config.getoption("--rehearse"):
+        items[:] = reversed({item.path: item for item in reversed(items)}.values())
 
 
 def pytest_terminal_summary(terminalreporter):

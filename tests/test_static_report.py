@@ -47,7 +47,8 @@ def test_the_built_cuda_kernels_have_no_faults():
     rows = report(CUDA_FAMILIES, built)
     assert [row for row in rows if row["faults"]] == []
     on_tensor_cores = {row["code"]["kernel"].partition("<")[0] for row in rows if row["code"]["matrix_instruction"]}
-    assert on_tensor_cores == {"forward_kernel", "key_gradient_kernel", "query_gradient_kernel"}
+    convs = {"convolve_kernel", "weight_gradient_kernel"} if 90 in built else set()
+    assert on_tensor_cores == {"forward_kernel", "key_gradient_kernel", "query_gradient_kernel", *convs}
 
 
 LISTING = """

@@ -79,7 +79,7 @@ struct ForwardEpilogue {
   // The tile's corner always exists, and the first of each four lanes has it.
   __device__ __forceinline__ void choose_pivot(float sum, uint32_t residual) {
     const float value = to_float(from_float<T>(sum + bias + half_of<T>(residual, 0)));
-    pivot = __shfl_sync(0xffffffffu, value, 0, 4);
+    pivot = first_lanes(value, 4);
   }
 
   __device__ __forceinline__ uint32_t operator()(float2 sums, uint32_t residual, Array<bool, 2> inside,

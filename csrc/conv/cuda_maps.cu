@@ -13,12 +13,12 @@
 #include "conv/cuda_epilogues.cuh"
 
 namespace mmvto::conv::cuda {
-namespace {
+inline namespace maps {
 
 constexpr int kTileRows = 32, kWarpgroups = 2, kHalos = 2, kHelperWarps = 3;
 constexpr int kBlockChannels = kWarpgroups * kChunk, kHelpers = kHelperWarps * kWarpLanes;
 constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
-constexpr int kLoaderRegisters = 88, kWarpgroupRegisters = 208;
+constexpr int kLoaderRegisters = 104, kWarpgroupRegisters = 200;
 constexpr int kTurnBarrier = 1, kOutputBarrier = kTurnBarrier + kWarpgroups;  // named, one of each for a warpgroup
 constexpr double kOverheadTiles = 0.25;
 using Tiles = Tiling<kTileRows>;
@@ -276,7 +276,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
 
-  const int warpgroup = __shfl_sync(0xffffffffu, int(threadIdx.x) / kWarpgroupThreads, 0) - 1;
+  const int warpgroup = first_lanes(int(threadIdx.x) / kWarpgroupThreads, kWarpLanes) - 1;
   if (warpgroup < 0) {
     shrink_registers<kLoaderRegisters>();
     const int helper = int(threadIdx.x) - kWarpLanes;
@@ -321,7 +321,7 @@ void run(const Convolution& p, const Launcher& launcher, const Allocate& allocat
   }
 }
 
-}  // namespace
+}  // namespace maps
 
 void convolve(const Convolution& p, const Queue& queue, const Allocate& allocate) {
   const Launcher launcher(queue);

@@ -8,7 +8,7 @@
 #include "conv/cuda_tiles.cuh"
 
 namespace mmvto::conv::cuda {
-namespace {
+inline namespace weights {
 
 constexpr int kTileRows = 16, kWarpgroups = 3, kStages = 5;
 constexpr int kThreads = kWarpgroups * kWarpgroupThreads + kWarpLanes;
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     fence_for_async_reads();
   }
   __syncthreads();
-  const int warpgroup = __shfl_sync(0xffffffffu, int(threadIdx.x) / kWarpgroupThreads, 0);
+  const int warpgroup = first_lanes(int(threadIdx.x) / kWarpgroupThreads, kWarpLanes);
   if (warpgroup < kWarpgroups) {
     multiply<T>(launch, block, shared, warpgroup);
   } else if (threadIdx.x % kWarpLanes == 0) {
@@ -104,25 +104,25 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-constexpr int kSliceFloats = kTaps * kChunk, kFinalizeThreads = kSliceFloats / 4;
+constexpr int kSliceFloats = kTaps * kChunk, kFinalizeThreads = kSliceFloats / 2;
 
 // A block sums one output's slice of 64 inputs, and turns it in shared memory so that its writes are consecutive.
 template <class G>
-__global__ void weight_gradient_finalize(int64_t first_block, const WeightGradient p, const float4* partials,
+__global__ void weight_gradient_finalize(int64_t first_block, const WeightGradient p, const float2* partials,
                                          int64_t split_vectors, int splits, int input_chunks) {
-  auto& slice = shared<Array<float4, kFinalizeThreads>>();
+  auto& slice = shared<Array<float2, kFinalizeThreads>>();
   const int64_t index = first_block + blockIdx.x;
-  float4 total{};
-#pragma unroll 8
+  float2 total{};
+#pragma unroll 16
   for (int split = 0; split < splits; ++split) {
-    const float4 part = __ldcs(partials + split * split_vectors + index * kFinalizeThreads + threadIdx.x);
-    total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+    const float2 part = __ldcs(partials + split * split_vectors + index * kFinalizeThreads + threadIdx.x);
+    total.x += part.x, total.y += part.y;
   }
   slice[threadIdx.x] = total;
   __syncthreads();
   G* grad = static_cast<G*>(p.grad.data) + index / input_chunks * p.grad.output_stride;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < 2; ++i) {
     const int place = i * kFinalizeThreads + threadIdx.x;
     const int tap = p.grad.channels_last ? place / kChunk : place % kTaps;
     const int within = p.grad.channels_last ? place % kChunk : place / kTaps;
@@ -134,7 +134,7 @@ __global__ void weight_gradient_finalize(int64_t first_block, const WeightGradie
   }
 }
 
-}  // namespace
+}  // namespace weights
 
 void weight_gradient(const WeightGradient& p, const Queue& queue, const Allocate& allocate) {
   const Launcher launcher(queue);
@@ -161,7 +161,7 @@ void weight_gradient(const WeightGradient& p, const Queue& queue, const Allocate
   with_type(p.grad.dtype, [&](auto type) {
     launcher.launch("summing a weight's gradient", weight_gradient_finalize<decltype(type)>,
                     {p.grad_out.channels * input_chunks, kFinalizeThreads}, p,
-                    reinterpret_cast<const float4*>(launch.partials), split_floats / 4, splits, input_chunks);
+                    reinterpret_cast<const float2*>(launch.partials), split_floats / 2, splits, input_chunks);
   });
 }
 

@@ -1,33 +1,20 @@
 // Hopper's own instructions, for code built as sm_90a: the tensor memory accelerator (TMA), which copies boxes of a
 // tensor in the background; the barriers that it signals; and `wgmma`, a matmul by a warpgroup straight from shared
 // memory.
+// tests/cuda/emulator has a twin of this file.
 #pragma once
 
 #include <cuda.h>
 
-#include "cuda/intrinsics.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/swizzle.cuh"
 
 namespace mmvto::gpu {
 
-constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = kWarpgroupWarps * kWarpLanes;
-// Tiles in shared memory have rows of 64 16-bit elements. A row's eight vectors are permuted by bits 7 to 9 of their
-// address (the 128-byte swizzle), by the TMA and by `wgmma` alike. So a matrix may start at any row of a tile.
-constexpr int kRowElements = 64, kRowBytes = 128, kSwizzleBytes = 1024;
-
-template <int Rows>
-struct alignas(kSwizzleBytes) SwizzledTile {
-  static constexpr int kBytes = Rows * kRowBytes;
-  uint4 vectors[Rows][8];
-
-  __device__ __forceinline__ uint4& vector(int row, int index) { return vectors[row][index ^ (row & 7)]; }
-};
-
-// The launch must make room for sizeof(T) + kSwizzleBytes.
+// The value of the first of each `width` lanes. The whole warp must call it.
 template <class T>
-__device__ __forceinline__ T& swizzled_shared() {
-  char* start = &dynamic_shared<char>();
-  return *reinterpret_cast<T*>(start + (-shared_address(start) & (kSwizzleBytes - 1)));
+__device__ __forceinline__ T first_lanes(T value, int width) {
+  return __shfl_sync(0xffffffffu, value, 0, width);
 }
 
 // Between plain writes to shared memory and the TMA's or `wgmma`'s use of it.
@@ -138,31 +125,17 @@ __device__ __forceinline__ void store_matrices_transposed(void* row, const Opera
                : "memory");
 }
 
-// A `wgmma` operand in a swizzled tile. Its rows come in groups of 8 that are `group_bytes` apart. If the summed axis
-// runs down the rows, and the other is over 64 long, that one continues `strip_bytes` further on.
-struct SharedMatrix {
-  uint64_t descriptor;
-
-  static __device__ __forceinline__ SharedMatrix at(const void* start, int group_bytes, int strip_bytes = 16) {
-    constexpr uint64_t kSwizzled = uint64_t{1} << 62;
-    return {kSwizzled | uint64_t(group_bytes / 16) << 32 | uint64_t(strip_bytes / 16) << 16 |
-            shared_address(start) % (1 << 18) / 16};
-  }
-
-  __device__ __forceinline__ SharedMatrix operator+(int bytes) const { return {descriptor + bytes / 16}; }
-};
-
 #define MMVTO_96_SUMS                                                                                              \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
   "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
   "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, " \
   "%68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, " \
   "%90, %91, %92, %93, %94, %95"
-#define MMVTO_128_SUMS                                                                                                 \
-  MMVTO_96_SUMS                                                                                                        \
-      ", "                                                                                                             \
-      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
-      "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define MMVTO_128_SUMS                                                                                             \
+  MMVTO_96_SUMS                                                                                                    \
+  ", "                                                                                                             \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
+  "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define MMVTO_4(i) "+f"(at[i][0]), "+f"(at[i][1]), "+f"(at[i][2]), "+f"(at[i][3])
 #define MMVTO_16(i) MMVTO_4(i), MMVTO_4(i + 1), MMVTO_4(i + 2), MMVTO_4(i + 3)
 #define MMVTO_96 MMVTO_16(0), MMVTO_16(4), MMVTO_16(8), MMVTO_16(12), MMVTO_16(16), MMVTO_16(20)

@@ -1,5 +1,5 @@
-// Everything that only a GPU can do, behind small wrappers. tests/cuda/emulator has a twin of this file, and of no
-// other in csrc/, so the rest of the device code runs in the tests as it is written.
+// Everything that only a GPU can do, behind small wrappers. tests/cuda/emulator has twins of this file and of
+// hopper.cuh only, so the rest of the device code runs in the tests as it is written.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -14,6 +14,7 @@ from mmvto_fast.formats import parse_json, read_bounded
 
 Rule = dict[str, Any]
 
+COMMITTED = Path(__file__).with_suffix(".json")
 OVERRIDE_VARIABLE = "MMVTO_FAST_AUTO_TABLE"
 CONDITIONS = ("family", "arch", "isa", "dtype", "form", "size")
 _SETTINGS = {"backends": list, "sdpa_kernels": list, "tiles": dict}
@@ -43,7 +44,7 @@ def write_rules(path: Path, rules: list[Rule]) -> None:
 
 
 def committed_rules() -> list[Rule]:
-    return read_rules(Path(__file__).with_suffix(".json"))
+    return read_rules(COMMITTED)
 
 
 def rules_for(arch: str) -> list[Rule]:

@@ -185,7 +185,7 @@ def test_a_gradient_is_added_in_place_only_when_asked_and_no_hook_must_see_it(ba
         ({"residual": torch.zeros(2, 8, 4, 3)}, ValueError, r"residual must have shape \[2, 8, 4, 4\]"),
         ({"scale": torch.zeros(3, 8)}, ValueError, "scale must have shape"),
         ({"num_groups": 3}, ValueError, "num_groups must be a positive integer that divides"),
-        ({"backend": "cuda"}, ValueError, "backend must be one of auto, reference, library"),
+        ({"backend": "sdpa"}, ValueError, "backend must be one of auto, reference, library"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):

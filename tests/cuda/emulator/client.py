@@ -31,6 +31,7 @@ GPUS = {
     "H100": Gpu(132, has_clusters=True, code_architecture=90),
     "H100 on sm_80 PTX": Gpu(132, has_clusters=True),
     "RTX 4090": Gpu(128, multiprocessor_shared_bytes=100 * 1024),
+    "small H100": Gpu(2, has_clusters=True, code_architecture=90, multiprocessor_shared_bytes=228 * 1024),
     "little shared memory": Gpu(2, multiprocessor_shared_bytes=64 * 1024),
 }
 ORDERS = ("ascending", "descending", "shuffled")

@@ -17,7 +17,18 @@ using std::min;
 
 using uint3 = dim3;
 
+struct alignas(8) float2 {
+  float x, y;
+};
+
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
+
 inline void __syncthreads() { emulator::sync_block(); }
+inline void __syncwarp() {
+  emulator::run_in_warp([](void* const*) {}, nullptr);
+}
 inline int __ffs(int value) { return __builtin_ffs(value); }
 
 // Blocks take turns, so this need not be atomic. TSan objects if two threads of one block add to one sum unordered.

@@ -103,14 +103,21 @@ void run_fibers(int count, const std::function<void(int)>& job) {
   acquire(&end_clock);
 }
 
+void Sleepers::sleep() {
+  (first_ ? last_->next : first_) = running;
+  last_ = running;
+  yield();
+}
+
+void Sleepers::wake() {
+  if (first_) last_->next = ready, ready = first_;
+  first_ = nullptr;
+}
+
 void Barrier::meet() {
-  if (++arrived_ < count_) {
-    (first_waiting_ ? last_waiting_->next : first_waiting_) = running;
-    last_waiting_ = running;
-    return yield();
-  }
-  if (first_waiting_) last_waiting_->next = ready, ready = first_waiting_;
-  first_waiting_ = nullptr, arrived_ = 0, ++rounds_;
+  if (++arrived_ < count_) return waiting_.sleep();
+  waiting_.wake();
+  arrived_ = 0, ++rounds_;
 }
 
 void Barrier::wait() {

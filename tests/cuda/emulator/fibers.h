@@ -16,6 +16,16 @@ void run_fibers(int count, const std::function<void(int)>& job);
 // Must be set before `run_fibers`, and is told the index of each fiber that gets to run.
 inline void (*on_resume)(int index);
 
+// Fibers that sleep until a condition of the caller's may have changed. It orders no memory accesses.
+class Sleepers {
+ public:
+  void sleep();
+  void wake();
+
+ private:
+  Fiber *first_ = nullptr, *last_ = nullptr;
+};
+
 class Barrier {
  public:
   explicit Barrier(int count) : count_(count) {}
@@ -29,7 +39,7 @@ class Barrier {
 
  private:
   int count_, arrived_ = 0;
-  Fiber *first_waiting_ = nullptr, *last_waiting_ = nullptr;
+  Sleepers waiting_;
   unsigned rounds_ = 0;
   char clocks_[2];  // used in turn, or a fiber that is already at the next round would order this one's late leavers
 };

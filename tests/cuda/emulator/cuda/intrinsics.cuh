@@ -30,6 +30,11 @@ T& dynamic_shared() {
   return *static_cast<T*>(emulator::dynamic_shared(sizeof(T)));
 }
 
+// Where address 0 of shared memory would be. The launch's part starts up to 1 KB after it.
+inline uintptr_t shared_origin() { return reinterpret_cast<uintptr_t>(&dynamic_shared<char>()) / 1024 * 1024; }
+
+inline uint32_t shared_address(const void* at) { return uint32_t(reinterpret_cast<uintptr_t>(at) - shared_origin()); }
+
 template <class T>
 T load_shared(const void* from) {
   emulator::note_shared_access(from, sizeof(T));
