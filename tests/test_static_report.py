@@ -40,6 +40,13 @@ def test_triton_kernels_compile_without_faults(family, arch, request):
         assert len({(row["case"], row["code"]["kernel"]) for row in rows}) == len(rows)
 
 
+def test_a_first_pass_compiles_few_kernels_and_another_batch_or_outfit_none():
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks.static.launches"], cwd=ROOT, text=True)
+    first, *later = (json.loads(line)["compiled"] for line in output.splitlines())
+    assert 0 < first <= 60
+    assert set(later) == {0}
+
+
 def test_the_built_cuda_kernels_have_no_faults():
     built = [arch for arch in ARCHITECTURES if not missing(arch)]
     if not built:

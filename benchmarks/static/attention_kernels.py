@@ -9,10 +9,14 @@ from mmvto_fast.kernels.attention import launch as attention
 from mmvto_fast.ops.tensors import dtype_name
 
 _BATCH, _TOKENS, _HEADS, _GARMENTS, _COND_TOKENS = 2, 2048, 16, 3, 6
+_RAGGED_TOKENS = 432  # at 384×288
 # Form, dtype, head size: the model's two calls, and the other tile table.
 _CASES = [("packed", torch.bfloat16, 128), ("joined", torch.bfloat16, 128), ("dense", torch.float16, 64)]
 # The remaining branches compile for one card each: a kernel takes two seconds.
-_MORE_CASES = {90: [("concat", torch.bfloat16, 128)], 89: [("packed", torch.float32, 128)]}
+_MORE_CASES = {
+    90: [("concat", torch.bfloat16, 128), ("ragged", torch.bfloat16, 128)],
+    89: [("packed", torch.float32, 128)],
+}
 _ALLOWANCES = {
     # Reads only the table of slots.
     "attention_list_readers_kernel": {"least_wide_load_share": 0.0},
@@ -47,11 +51,14 @@ def _problem(form: str, dtype: torch.dtype, head_size: int) -> attention.Problem
 
     k, cond, spans = {
         "packed": (tokens(_GARMENTS, _TOKENS), None, table(torch.int64)),
+        "ragged": (tokens(_GARMENTS, _RAGGED_TOKENS), None, table(torch.int64)),
         "dense": (tokens(_BATCH, _GARMENTS, _TOKENS), None, table(torch.bool)),
         "joined": (tokens(_BATCH, _TOKENS + _COND_TOKENS), None, None),
         "concat": (tokens(_BATCH, _TOKENS), tokens(_BATCH, _COND_TOKENS), None),
     }[form]
-    return attention.Problem(tokens(_BATCH, _TOKENS), k, k, cond, cond, spans, head_size**-0.5)
+    return attention.Problem(
+        tokens(_BATCH, _RAGGED_TOKENS if form == "ragged" else _TOKENS), k, k, cond, cond, spans, head_size**-0.5
+    )
 
 
 def _both_passes(problem: attention.Problem) -> None:

@@ -15,6 +15,17 @@ import triton.language as tl
 from mmvto_fast.kernels.attention.spans import LOG2_E, fold_over_keys, load_tile, locate_program, store_tile
 
 _SELECTION_CHUNK = tl.constexpr(128)
+ROW_TERMS_MULTIPLE = tl.constexpr(256)  # of any streamed tile
+
+
+@triton.jit
+def _row_terms_of(
+    row_terms: tl.tensor, sample: tl.tensor, head: tl.tensor, heads: tl.tensor, queries: tl.tensor
+) -> tl.tuple:
+    """Where a head's log-sum-exp and delta start, in [B, H, 2, Lq padded to whole tiles]."""
+    length = tl.cdiv(queries, ROW_TERMS_MULTIPLE) * ROW_TERMS_MULTIPLE
+    lse_pointer = row_terms + 2 * (tl.cast(sample, tl.int64) * heads + head) * length
+    return lse_pointer, lse_pointer + length
 
 
 @triton.jit
@@ -54,7 +65,7 @@ def attention_query_gradient_kernel(
     PRECISION: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> None:
-    """Also leaves `row_terms`, [B, H, 2, Lq], for the second kernel: the log-sum-exp in base 2, and delta."""
+    """Also leaves `row_terms` for the second kernel: the log-sum-exp in base 2, and delta."""
     first, head, sample = locate_program(queries, heads, OWNED)
     at = (sample, sample * 0, head)
     q_tile = load_tile(q, None, at, first, queries, OWNED, HEAD_SIZE, WIDTH, True)
@@ -65,8 +76,9 @@ def attention_query_gradient_kernel(
     head_start = (sample.to(tl.int64) * heads + head) * queries
     lse_log2 = tl.load(lse + head_start + rows, rows < queries, other=0.0) * LOG2_E
     delta = tl.sum(grad_out_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
-    tl.store(row_terms + 2 * head_start + rows, lse_log2, rows < queries)
-    tl.store(row_terms + 2 * head_start + queries + rows, delta, rows < queries)
+    lse_pointer, delta_pointer = _row_terms_of(row_terms, sample, head, heads, queries)
+    tl.store(lse_pointer + rows, lse_log2, rows < queries)
+    tl.store(delta_pointer + rows, delta, rows < queries)
 
     owned = (q_tile, grad_out_tile, lse_log2, delta, scale * LOG2_E)
     state, _ = fold_over_keys(
@@ -119,16 +131,11 @@ def _sweep_queries(
     grad_k, grad_v = state
     k, v, scale_log2 = owned
     lse_pointer, delta_pointer = row_terms
-    for first in tl.range(start, end, TILE, num_stages=1 if RAGGED else None):
+    for first in range(start, end, TILE):
         q_tile = load_tile(q, q_descriptor, at, first, end, TILE, HEAD_SIZE, k.shape[1], RAGGED)
         grad_out_tile = load_tile(grad_out, grad_out_descriptor, at, first, end, TILE, HEAD_SIZE, k.shape[1], RAGGED)
         rows = first + tl.arange(0, TILE)
-        if RAGGED:
-            lse_log2 = tl.load(lse_pointer + rows, rows < end, other=float("inf"))  # which makes p = 0
-            delta = tl.load(delta_pointer + rows, rows < end, other=0.0)
-        else:
-            lse_log2 = tl.load(lse_pointer + rows)
-            delta = tl.load(delta_pointer + rows)
+        lse_log2, delta = tl.load(lse_pointer + rows), tl.load(delta_pointer + rows)
         p = tl.exp2(tl.dot(k, q_tile.T, input_precision=PRECISION) * scale_log2 - lse_log2[None, :])
         grad_v = tl.dot(p.to(v.dtype), grad_out_tile, grad_v, input_precision=PRECISION)
         ds = p * (tl.dot(v, grad_out_tile.T, input_precision=PRECISION) - delta[None, :])
@@ -184,24 +191,19 @@ def attention_key_gradient_kernel(
     owned = (k_tile, v_tile, scale * LOG2_E)
     state = (tl.zeros((OWNED, WIDTH), tl.float32), tl.zeros((OWNED, WIDTH), tl.float32))
 
-    for reader in tl.range(first_reader, end_reader, disable_licm=TAIL > 0):  # a tail's hoisted addresses spill
+    for reader in range(first_reader, end_reader):
         sample = tl.load(readers + reader) if PACKED else at[0]
         start, end = 0, queries
         if queries_per_column is not None:
             start = at[1] * queries_per_column
             end = tl.minimum(start + queries_per_column, queries)
-        whole = end // STREAMED * STREAMED
         source = (sample, sample * 0, head)
-        lse_pointer = row_terms + 2 * (tl.cast(sample, tl.int64) * heads + head) * queries
-        terms = (lse_pointer, lse_pointer + queries)
+        terms = _row_terms_of(row_terms, sample, head, heads, queries)
+        # With a ragged end every tile is masked: a second loop for the last one would spill.
         state = _sweep_queries(
-            state, owned, q, grad_out, q_descriptor, grad_out_descriptor, terms, source, start, whole,
-            STREAMED, HEAD_SIZE, PRECISION, False,
+            state, owned, q, grad_out, q_descriptor, grad_out_descriptor, terms, source, start, end,
+            STREAMED, HEAD_SIZE, PRECISION, TAIL > 0,
         )  # fmt: skip
-        if TAIL:
-            state = _sweep_queries(
-                state, owned, q, grad_out, None, None, terms, source, whole, end, TAIL, HEAD_SIZE, PRECISION, True
-            )
 
     store_tile(grad_k, at, first, keys[2], state[0] * scale, HEAD_SIZE)
     store_tile(grad_v, at, first, keys[2], state[1], HEAD_SIZE)

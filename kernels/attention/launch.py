@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mmvto_fast.kernels.attention.backward import (
+    ROW_TERMS_MULTIPLE,
     attention_key_gradient_kernel,
     attention_list_readers_kernel,
     attention_query_gradient_kernel,
@@ -23,6 +24,7 @@ from mmvto_fast.kernels.device import architecture, multiprocessors, on_device_o
 _MOST_REGISTERS = 255
 # A masked tile passes through registers on its way to the tensor cores, and a larger one spills.
 _LARGEST_MASKED_TILE = 32
+_WEIGHTLESS = 1e30  # as a log-sum-exp it makes p = 0, and as a delta it then makes no NaN
 
 
 class Problem(NamedTuple):
@@ -61,7 +63,10 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, grads
     """Fill `grads`: those of q, k and v, then of k_cond and v_cond if there are any."""
     grad_q, grad_k, grad_v, *grads_cond = grads
     batch, queries, heads, _ = out.shape
-    row_terms = lse.new_empty((batch, heads, 2, queries))
+    length = _tile_count(queries, ROW_TERMS_MULTIPLE.value) * ROW_TERMS_MULTIPLE.value
+    row_terms = lse.new_empty((batch, heads, 2, length))
+    if queries < length:
+        row_terms[..., queries:] = _WEIGHTLESS
     with on_device_of(out):
         if out.is_cuda:  # autograd's thread may have no CUDA context yet, and encoding a descriptor needs one
             torch.cuda.set_device(out.device)

@@ -53,6 +53,7 @@ RECOMPUTE = typer.Option(help=f"What the backward pass computes again to save me
 PRECISION = typer.Option(help=f"One of {', '.join(PRECISIONS)}; auto is bf16 autocast where the hardware has bf16.")
 OPTIMIZER = typer.Option(help="adam, or adam8bit from torchao.")
 EMA = typer.Option(help="Where the weights' average lives: device, host or off.")
+CUDA_GRAPHS = typer.Option(help="On a GPU, replay each pass as a CUDA graph.")
 PARALLEL = typer.Option(help="With several ranks: ddp or fsdp.")
 MEMORY = typer.Option(help="One device's memory, such as 24GB: choose the fastest settings that fit, bar those given.")
 SEED = typer.Option(min=0, help="Fixes the weights, the data order and the noise.")

@@ -29,6 +29,7 @@ def plan(
     optimizer: Annotated[str | None, options.OPTIMIZER] = None,
     ema: Annotated[str | None, options.EMA] = None,
     parallel: Annotated[str | None, options.PARALLEL] = None,
+    cuda_graphs: Annotated[bool | None, options.CUDA_GRAPHS] = None,
     memory: Annotated[str | None, options.MEMORY] = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -46,6 +47,7 @@ def plan(
         "parallel": parallel,
     }
     chosen = {name: value for name, value in given.items() if value is not None}
+    chosen |= {} if cuda_graphs is None else {"cuda_graphs": cuda_graphs}
     setup = Setup(
         UDiTConfig.preset(preset),
         options.parse_resolution(resolution),
@@ -84,4 +86,7 @@ def plan(
         f"batch {setup.batch_size} on {ranks} rank{'s' * (ranks > 1)}"
     )
     typer.echo(aligned(lines))
-    typer.echo(" ".join(f"--{name.replace('_', '-')} {getattr(setup, name)}" for name in given))
+    typer.echo(
+        " ".join(f"--{name.replace('_', '-')} {getattr(setup, name)}" for name in given)
+        + " --no-cuda-graphs" * (not setup.cuda_graphs)
+    )

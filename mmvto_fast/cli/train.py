@@ -52,7 +52,7 @@ def train(
     parallel: Annotated[str | None, options.PARALLEL] = None,
     memory: Annotated[str | None, options.MEMORY] = None,
     compile: Annotated[bool | None, typer.Option(help="Run each block through torch.compile.")] = None,
-    cuda_graphs: Annotated[bool | None, typer.Option(help="On a GPU, replay each pass as a CUDA graph.")] = None,
+    cuda_graphs: Annotated[bool | None, options.CUDA_GRAPHS] = None,
     deterministic: Annotated[bool | None, typer.Option(help="Repeat bit for bit on a GPU too.")] = None,
     workers: Annotated[int | None, typer.Option(help="Loader processes for each rank.")] = None,
     save_every: Annotated[int | None, typer.Option(help="Steps between checkpoints.")] = None,

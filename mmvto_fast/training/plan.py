@@ -133,11 +133,12 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
     """The fastest settings that need at most `budget` bytes, changing none that is named in `fixed`.
 
     Recomputation is paid for every sample, and sharding or an EMA on the host less often, so those are tried before a
-    higher level. 8-bit Adam changes the result, so it comes last. A micro-batch too small to fill a card is worse than
-    a higher level.
+    higher level. Without CUDA graphs the host sets the pace, which costs more than any level. 8-bit Adam changes the
+    result, so it comes last. A micro-batch too small to fill a card is worse than a higher level.
     """
     choices = {
         "optimizer": OPTIMIZERS,
+        "cuda_graphs": (True, False) if setup.cuda_graphs and setup.device_type == "cuda" else (setup.cuda_graphs,),
         "recompute": RECOMPUTE_LEVELS,
         "parallel": PARALLEL_MODES if setup.ranks > 1 else PARALLEL_MODES[:1],
         "ema": ("off",) if setup.ema == "off" else ("device", "host"),
@@ -166,7 +167,7 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
 
 def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]) -> Recipe:
     """`fit` for the recipe's largest stage and three garments, then the micro-batch of each stage."""
-    names = "batch_size", "backend", "recompute", "optimizer", "ema", "parallel"
+    names = "batch_size", "backend", "recompute", "optimizer", "ema", "parallel", "cuda_graphs"
     largest = max(recipe.stages, key=lambda stage: stage.height * stage.width)
     setup = Setup(
         model_config(recipe.preset, recipe.checkpoint),
@@ -176,7 +177,6 @@ def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]
         ranks_per_node=ranks.per_node,
         precision=resolve_precision(recipe.precision, ranks.device),
         device_type=ranks.device.type,
-        cuda_graphs=recipe.cuda_graphs and not recipe.compile,
         **{name: getattr(recipe, name) for name in names},
     )
     if ranks.device.type == "cpu" and recipe.ema != "off":  # the host is the device, so moving the EMA frees nothing

@@ -1,6 +1,7 @@
 """How much arithmetic a training pass is, and how much a GPU could do."""
 
 import math
+import re
 from itertools import pairwise
 
 import torch
@@ -20,7 +21,9 @@ _TOKENS = 1 + len(LAYOUT_ANSWER_COUNTS)
 def peak_tflops(device: torch.device, precision: str) -> float | None:
     if device.type != "cuda" or precision != "bf16" or "Laptop" in (name := torch.cuda.get_device_name(device)):
         return None
-    return next((peak for model, peak in _PEAK_TFLOPS.items() if model in name and "MIG" not in name), None)
+    return next(
+        (peak for model, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name) and "MIG" not in name), None
+    )
 
 
 def training_flops(config: UDiTConfig, resolution: tuple[int, int], samples: int, garments: int) -> int:

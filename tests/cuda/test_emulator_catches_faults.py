@@ -8,10 +8,12 @@ import torch
 
 from mmvto_fast import film_group_norm
 from tests.cuda.emulated_attention import EmulatedAttention
+from tests.cuda.emulated_conv import EmulatedConv
 from tests.cuda.emulated_norm import BACKEND, EmulatedNorm
 from tests.cuda.emulator.build import CSRC, compiled, link
 from tests.cuda.emulator.client import Client, SanitizerError
 from tests.ops.attention_cases import assert_attention_right, qkv
+from tests.ops.conv_cases import assert_norm_conv_right, norm_conv_inputs
 from tests.support.devices import HAS_GPU
 
 pytestmark = pytest.mark.xdist_group("cuda_emulator")
@@ -23,7 +25,7 @@ def plant(tmp_path, monkeypatch):
     with contextlib.ExitStack() as clients:
 
         def plant(op, sanitizer, source, file, right, wrong):
-            emulated = {"norm": EmulatedNorm, "attention": EmulatedAttention}[op]
+            emulated = {"norm": EmulatedNorm, "conv": EmulatedConv, "attention": EmulatedAttention}[op]
             csrc = shutil.copytree(CSRC, tmp_path / "csrc")
             text = (csrc / op / file).read_text()
             assert text.count(right) == 1
@@ -127,3 +129,23 @@ class TestAttention:
         run_attention(FORWARD)
         [forward] = emulated.launches
         assert forward.bank_conflicts > 10 * forward.shared_accesses
+
+
+MAPS, WEIGHTS, WRONG = "cuda_maps.cu", "cuda_weight_gradient.cu", "error .*, limit|deadlock|changed"
+CONV_FAULTS = {
+    "no wait for the weights": (MAPS, "shared.weight_landed[tap].wait(warpgroup);", ""),
+    "no turns": (MAPS, "  sync_named(kTurnBarrier + warpgroup,", "  arrive_named(kTurnBarrier + warpgroup,"),
+    "a weight freed under its matmul": (MAPS, "sums.wait_for_all_but_last_group();", ""),
+    "a tile overwritten while it is stored": (MAPS, "        wait_for_stored_tiles();\n", ""),
+    "padding that is activated": (MAPS, "activated, exists);", "activated, pixel < Tiles::kHaloPixels || exists);"),
+    "taps a row apart": (WEIGHTS, "kHaloRowBytes, kRowBytes)", "kHaloRowBytes, kHaloRowBytes)"),
+}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("fault", CONV_FAULTS)
+def test_a_fault_in_the_hopper_convs_is_reported(plant, fault):
+    source, right, wrong = CONV_FAULTS[fault]
+    plant("conv", "address", source, source, right, wrong)
+    with pytest.raises((SanitizerError, AssertionError), match=WRONG):
+        assert_norm_conv_right(BACKEND, 2, norm_conv_inputs(BACKEND, 3, 1, 72, 72, 33, 17, torch.bfloat16))

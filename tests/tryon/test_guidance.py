@@ -9,15 +9,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mmvto_fast as mf
 from benchmarks.plain_guidance import plain_velocity
+from mmvto_fast import graphs
 from mmvto_fast.bench.check import relative_error
 from mmvto_fast.bench.counting import count_flops, fake_model
 from mmvto_fast.diffusion.guidance import guided_velocity
+from mmvto_fast.diffusion.replay import ReplayedPredictions
 from mmvto_fast.diffusion.samplers import SAMPLERS
 from mmvto_fast.diffusion.sampling import sample_images
 from mmvto_fast.model.frozen import fingerprint, frozen_copy
 from mmvto_fast.tryon import Sampling, TryOnPipeline
 from tests.model.common import CONFIG, RESOLUTION, mixed_batch, random_model
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, HAS_GPU
+from tests.support.recording import RecordsOps
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -119,12 +122,26 @@ def test_a_step_neither_reads_the_device_nor_copies_from_the_host(backend):
 def test_a_cuda_graph_gives_what_plain_launches_give(backend, precision):
     model, conditions = random_model(backend, config=mf.UDiTConfig((8, 16), (1, 1), 2, 128, 2, 16)), mixed_batch()[2]
     replayed, launched = (
-        TryOnPipeline(model, RESOLUTION, precision=precision, cuda_graphs=graphs)(
+        TryOnPipeline(model, RESOLUTION, precision=precision, cuda_graphs=replays)(
             conditions, sampling=Sampling(steps=5)
         )
-        for graphs in (True, False)
+        for replays in (True, False)
     )
     assert relative_error(replayed, launched) < 1e-5
+
+
+def test_the_graphs_outlast_a_call_and_serve_other_conditions_and_guidance(monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(graphs, "Recorder", RecordsOps)
+    captures, capture = [], graphs.Recorder.capture
+    monkeypatch.setattr(graphs.Recorder, "capture", lambda *given: captures.append(1) or capture(*given))
+    model, (z_t, t, conditions) = frozen_copy(random_model(), torch.float32, DEVICE), mixed_batch((2,))
+    replayed, other = ReplayedPredictions(model, z_t.device), conditions._replace(garments=-conditions.garments)
+    calls = [(model.encode(conditions), 2.0), (model.encode(other), 3.0)]
+    pairs = [(guided_velocity(model, *call, replayed), guided_velocity(model, *call)) for call in calls]
+    for turn, (got, want) in enumerate([*pairs, *pairs, pairs[1]], 1):
+        assert relative_error(got(z_t / turn, t / turn), want(z_t / turn, t / turn)) < 1e-5
+    assert len(captures) == 1
 
 
 def test_a_frozen_copy_gives_what_autocast_gives_and_leaves_the_model_alone():
