@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_PYTHON ?= python3.12
 OLDEST_VENV ?= .venv-torch2.11
 OUT ?= gpu-check
 BENCH_OUT ?= bench-results
@@ -24,8 +25,9 @@ test: lint
 test-large: setup
 	$(BIN)/pytest --large -m large $(ARGS)
 
-# The oldest torch and triton that are supported, on the very native module that `setup` built.
-test-oldest: setup $(OLDEST_VENV)/.installed
+# What `gpu-check` must run on, since GPU images lag: Python 3.12, torch 2.11 and triton 3.6.
+test-oldest: $(OLDEST_VENV)/.installed
+	$(MAKE) build VENV=$(OLDEST_VENV)
 	PYTHONPATH="$(CURDIR)" $(OLDEST_VENV)/bin/pytest $(PARALLEL) $(ARGS)
 
 lint: setup
@@ -71,9 +73,9 @@ $(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 	$(BIN)/pip install --no-compile --no-deps nvidia-cutlass==4.2.0.0  # the tests read its headers only
 	touch $@
 
-# The dependencies alone: a second editable install would build the native module over the first.
+# The dependencies alone: the package does not install on this Python.
 $(OLDEST_VENV)/.installed: pyproject.toml
-	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	test -x $(@D)/bin/pip || $(OLDEST_PYTHON) -m venv $(@D)
 	$(PYTHON) -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; '\
 	'print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' > $(@D)/requirements.txt
 	$(@D)/bin/pip install --no-compile "torch==2.11.*" "triton==3.6.*" --requirement $(@D)/requirements.txt

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-OLDEST_TORCH, NEWEST_TORCH = "2.11", "2.14"
+OLDEST_TORCH, NEWEST_TORCH = "2.15", "2.16"  # of those built for this Python
 SOURCES = ("wheel", "sdist", "git")
 CASES = [f"{source}-{build}" for source in SOURCES for build in ("without-nvcc", "with-nvcc")]
 _COMPARE = "compare --preset tiny --resolution 64x32 --steps 1 --json"

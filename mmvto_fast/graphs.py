@@ -3,14 +3,12 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmvto_fast.ops.torch_internals import end_broken_capture, tree_leaves, tree_map_only
-
-_T = TypeVar("_T")
 
 
 class Recorder:
@@ -22,17 +20,17 @@ class Recorder:
         with torch.cuda.device(device):
             self._pool = torch.cuda.MemPool()
 
-    def launch(self, function: Callable[[], _T]) -> _T:
+    def launch[T](self, function: Callable[[], T]) -> T:
         """Run it plainly, which compiles its kernels, in the graphs' own memory: a pass then needs no room twice."""
         with self._on_stream(), torch.cuda.use_mem_pool(self._pool, self._device):
             return function()
 
-    def capture(self, function: Callable[[], _T]) -> Callable[[], _T]:
+    def capture[T](self, function: Callable[[], T]) -> Callable[[], T]:
         """For a function that has been launched. It must read no tensor's values, and copy none from the host."""
         graph = torch.cuda.CUDAGraph()
         with self._on_stream():
             # A loader's pinning thread and NCCL's watchdog may call CUDA meanwhile.
-            graph.capture_begin(self._pool.id, capture_error_mode="thread_local")
+            graph.capture_begin(self._pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
             try:
                 with _refusing_syncs():
                     result = function()
@@ -43,7 +41,7 @@ class Recorder:
                     end_broken_capture(self._device, self._pool)
                     raise
 
-        def replay() -> _T:
+        def replay() -> T:
             graph.replay()
             return result
 
@@ -88,12 +86,12 @@ def signature(inputs: Any, device: torch.device) -> Hashable:
     return tuple(map(of, tree_leaves(inputs)))
 
 
-def own_copy(inputs: _T) -> _T:
+def own_copy[T](inputs: T) -> T:
     """Of nested inputs, for a graph to read."""
     return tree_map_only(Tensor, Tensor.clone, inputs)
 
 
-def refill(own: _T, inputs: _T) -> None:
+def refill[T](own: T, inputs: T) -> None:
     for target, source in zip(tree_leaves(own), tree_leaves(inputs), strict=True):
         if isinstance(target, Tensor):
             target.copy_(source)

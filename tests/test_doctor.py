@@ -181,7 +181,7 @@ def test_convs_are_ranked_for_each_form_and_size(monkeypatch):
     )
     for size in ("small", "large"):
         assert "library" in setting_of(rules, "backends", form="up", size=size)
-        assert "library" not in setting_of(rules, "backends", form="3x3", size=size)
+        assert "library" not in setting_of(rules, "backends", form="3x3 wide", size=size)
 
 
 def test_a_setting_that_was_wrong_once_is_never_chosen(monkeypatch):

@@ -81,7 +81,8 @@ def test_optimizer_state_is_what_the_library_allocates(kind):
     ("gib", "ranks", "expected"),
     [
         (80, 1, ("none", "adam", "device", "ddp")),
-        (24, 1, ("cheap", "adam", "host", "ddp")),
+        (26, 1, ("cheap", "adam", "host", "ddp")),
+        (24, 1, ("block", "adam", "host", "ddp")),  # the graphs' pool does not fit beside `cheap`
         (24, 8, ("none", "adam", "device", "fsdp")),
         (21, 1, ("block", "adam", "host", "ddp")),
         (13, 1, ("max", "adam8bit", "host", "ddp")),
@@ -110,7 +111,7 @@ def test_a_budget_that_nothing_fits_says_what_the_least_is():
 
 
 def test_the_command_prints_a_table_or_json():
-    command = ["plan", "--memory", "24GB", "--batch-size", "2"]
+    command = ["plan", "--memory", "24GB", "--batch-size", "2", "--no-cuda-graphs"]
     assert "--micro-batch 1 --recompute cheap --optimizer adam --ema host" in CliRunner().invoke(app, command).output
     result = json.loads(CliRunner().invoke(app, [*command, "--json"]).output)
     assert result["fused"]["needed"] <= 24 * GIB < result["reference"]["needed"]

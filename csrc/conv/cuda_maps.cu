@@ -2,13 +2,11 @@
 //
 // A block owns 128 output channels of one sample, and walks over every `splits`th tile of 32 × 8 pixels. Its warps are:
 //
-//   the loader          streams a tile's halo through the TMA, a *chunk* of 64 channels at a time, and the weights for
-//   it three helpers       apply the norm and SiLU to each halo in place, so that the activated map is never written.
-//   Going
-//                       backward, they write that map for the weight gradient
-//   two warpgroups      each with 64 of the channels. They take *turns* at the tensor cores, a chunk at a time, so
-//   one's
-//                       epilogue runs during the other's turn
+//   the loader      streams a tile's halo through the TMA, a *chunk* of 64 channels at a time, and the weights for it
+//   three helpers   apply the norm and SiLU to each halo in place, so that the activated map is never written. Going
+//                   backward, they write that map for the weight gradient
+//   two warpgroups  each with 64 of the channels. They take *turns* at the tensor cores, a chunk at a time, so one's
+//                   epilogue runs during the other's turn
 #include "conv/cuda.h"
 #include "conv/cuda_epilogues.cuh"
 

@@ -1,5 +1,5 @@
-// The weight gradient of a 3×3 conv on Hopper: grad[output, tap, input] = Σ grad_out[pixel, output] · halo[pixel + tap,
-// input].
+// The weight gradient of a 3×3 conv on Hopper:
+// grad[output, tap, input] = Σ grad_out[pixel, output] · halo[pixel + tap, input].
 //
 // A block owns 64 × 64 channels at all nine taps, over every `splits`th tile of 16 × 8 pixels. One thread streams the
 // tiles through the TMA. Each of three warpgroups has a row of the kernel, whose three taps are one 192-wide operand:

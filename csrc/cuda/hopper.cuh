@@ -1,7 +1,6 @@
 // Hopper's own instructions, for code built as sm_90a: the tensor memory accelerator (TMA), which copies boxes of a
 // tensor in the background; the barriers that it signals; and `wgmma`, a matmul by a warpgroup straight from shared
-// memory.
-// tests/cuda/emulator has a twin of this file.
+// memory. tests/cuda/emulator has a twin of this file.
 #pragma once
 
 #include <cuda.h>

@@ -5,9 +5,7 @@ import os
 import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
-
-_R = TypeVar("_R")
+from typing import Any
 
 # Torch imports the last one at its first backward pass, which takes a second.
 _PRELOADED = ["mmvto_fast.bench.doctor", "triton", "torch.fx.experimental.symbolic_shapes"]
@@ -17,7 +15,7 @@ class ChildFailedError(RuntimeError):
     """The child raised, died or ran out of time."""
 
 
-def call_isolated(function: Callable[..., _R], *arguments: object, timeout: float) -> _R:
+def call_isolated[R](function: Callable[..., R], *arguments: object, timeout: float) -> R:
     # A fork server imports torch once and never touches CUDA, so each child starts at once with a clean context.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from mmvto_fast.data.batch import PAIRED_SPLITS, SPLITS, Example, check_resolution
 from mmvto_fast.data.errors import DataError, NoSuchSplit
@@ -14,6 +14,7 @@ from mmvto_fast.data.procedural.dataset import Procedural
 from mmvto_fast.data.sources.listing import Listing
 from mmvto_fast.data.sources.loading import load
 from mmvto_fast.data.sources.opening import PROCEDURAL, open_listing
+from mmvto_fast.data.workers import forked_loader
 
 SHOWN_A_SPLIT = 4
 SHOWN_PIXELS = 2**24  # in one column of the sheet; at a very high resolution it has fewer rows
@@ -51,7 +52,7 @@ def check_source(
             outcomes = _Outcomes(open_listing(source, split), resolution)
         except NoSuchSplit:
             continue
-        for outcome in DataLoader(outcomes, batch_size=None, num_workers=workers, collate_fn=_unchanged):
+        for outcome in forked_loader(outcomes, workers, batch_size=None, collate_fn=_unchanged):
             _note(findings, split, outcome)
             on_sample()
     if not findings.tallies and not findings.faults:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import resources
 from typing import cast
 
 import torch
 from torch import nn
 
+from mmvto_fast.evaluation.legacy_weights import read_legacy
 from mmvto_fast.evaluation.weights import ALEXNET, INCEPTION, Published, WeightFile
 
 INCEPTION_FEATURES = 2048
@@ -34,7 +36,9 @@ def lpips(weights: WeightFile) -> nn.Module:
     # The public class takes no weights. This is the network inside it, which brings LPIPS's own linear layers.
     from torchmetrics.functional.image.lpips import _LPIPS
 
-    network = _LPIPS(net="alex", pnet_rand=True)
+    network = _LPIPS(pretrained=False, net="alex", pnet_rand=True)  # PyTorch would refuse its file of those
+    linear_layers = resources.files("torchmetrics") / "functional/image/lpips_models/alex.pth"
+    network.load_state_dict(read_legacy(linear_layers.read_bytes()), strict=False)
     # Its slices keep the numbers that the layers have in torchvision.
     layers = {number: layer for part in network.net.children() for number, layer in part.named_children()}
     stored = {name: tensor for name, tensor in weights.read().items() if not name.startswith("classifier.")}

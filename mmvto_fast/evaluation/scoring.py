@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from mmvto_fast.data.errors import DataError, first_few
+from mmvto_fast.data.workers import forked_loader
 from mmvto_fast.environment import default_device, environment
 from mmvto_fast.evaluation import distances, networks
 from mmvto_fast.evaluation.pairs import Pairs
@@ -65,7 +66,7 @@ def score(
 
     device = default_device()
     measures = _measures(chosen, weights, device)
-    batches = DataLoader(_ReadAttempts(pairs), batch_size, num_workers=workers, collate_fn=list)
+    batches = forked_loader(_ReadAttempts(pairs), workers, batch_size=batch_size, collate_fn=list)
     values, digests, missing = _stream(batches, measures, device, on_pictures)
     count = len(pairs) - len(missing)
     if count < (2 if shared else 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from mmvto_fast.evaluation.legacy_weights import read_legacy
 from mmvto_fast.publishing import sync
 
 
@@ -46,6 +48,8 @@ class WeightFile(NamedTuple):
         try:
             if self.path.suffix.lower() == ".safetensors":
                 return load_file(self.path)
+            if not zipfile.is_zipfile(self.path):
+                return read_legacy(self.path.read_bytes())
             stored = torch.load(self.path, map_location="cpu", weights_only=True)
             return {str(name): Tensor.detach(tensor) for name, tensor in stored.items()}
         except Exception as error:  # a file that is not what it should be fails in a dozen ways

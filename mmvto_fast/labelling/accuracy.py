@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import batched
 from statistics import fmean, mode
 
 from PIL import Image
 
 from mmvto_fast.data.layout.questions import COMPLETE_LAYOUTS, Layout, agrees
 from mmvto_fast.labelling.labeller import PREDICTION_BATCH, Labeller
-from mmvto_fast.labelling.samples import batched
 
 ALL = "all"
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import metadata
+from itertools import batched
 from random import Random
 from typing import Any
 
@@ -18,7 +19,7 @@ from mmvto_fast.environment import environment
 from mmvto_fast.formats import check_count
 from mmvto_fast.labelling.accuracy import ALL, held_out_accuracy, majority_accuracy
 from mmvto_fast.labelling.labeller import MAX_BATCH, Labeller
-from mmvto_fast.labelling.samples import OnFault, Sample, Samples, batched, readable
+from mmvto_fast.labelling.samples import OnFault, Sample, Samples, readable
 
 ADAPTER_RANK = 16
 WARMUP_SHARE = 0.1  # of the steps; the learning rate then falls linearly

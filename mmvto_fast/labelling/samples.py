@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
 from random import Random
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -21,7 +20,6 @@ from mmvto_fast.labelling.rows import BadLine, Row, read_rows
 DRAWN_TRAINING_PHOTOS = 1500  # as many as the paper had labelled
 HELD_OUT_SHARE = 0.1  # of the training photos, where no others are labelled
 
-Item = TypeVar("Item")
 OnFault = Callable[[DataError], object]
 
 
@@ -72,12 +70,6 @@ def readable(
             yield sample.photo(resolution), sample.label
         except DataError as fault:
             on_fault(fault)
-
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """`itertools.batched`, which Python 3.11 lacks."""
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, size)), [])
 
 
 def _labelled_photos(row: Row) -> Iterator[tuple[Photo, Layout]]:

@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ from mmvto_fast.formats import brief, check_count
 from mmvto_fast.labelling.labeller import MAX_BATCH, PREDICTION_BATCH, Labeller
 from mmvto_fast.labelling.photos import QUESTIONS_OF_KIND, Photo, answering_photo
 from mmvto_fast.labelling.rows import BadLine, Row, read_rows
-from mmvto_fast.labelling.samples import batched
 from mmvto_fast.publishing import claimed_file
 
 REPLACE = ("none", "model", "all")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
@@ -21,7 +21,6 @@ from mmvto_fast.publishing import Writer, current, held_folder, write_together
 if TYPE_CHECKING:
     from mmvto_fast.model.udit import UDiT
 
-_Model = TypeVar("_Model", bound="UDiT")
 
 FORMAT = Format()
 CONFIG_FILE = "config.json"
@@ -122,7 +121,9 @@ def save_model(model: "UDiT", folder: Folder, extra: Mapping[str, Any] | None) -
         save(folder, model.config, weights, extra, model.trained_on)
 
 
-def load_model(build: Callable[[UDiTConfig], _Model], folder: Folder, device: torch.device | str) -> _Model:
+def load_model[Model: "UDiT"](
+    build: Callable[[UDiTConfig], Model], folder: Folder, device: torch.device | str
+) -> Model:
     """If another job saves to `folder` meanwhile, as a running trainer does, it is read again."""
     for _ in range(_LOAD_ATTEMPTS):
         before = _state_of(folder)

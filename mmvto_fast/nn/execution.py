@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,6 @@ from mmvto_fast.ops.torch_internals import CONV_METHOD, runs_more_than_forward
 
 MODEL_BACKENDS = ("auto", *dict.fromkeys(name for names in BACKENDS.values() for name in names))
 RECOMPUTE_LEVELS = ("none", "cheap", "block", "max")
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -115,21 +114,21 @@ class Switchable(nn.Module):
                 module.execution = execution
 
 
-def fused_by(fused: Callable[..., Any]) -> Callable[[_F], _F]:
+def fused_by[Method: Callable[..., Any]](fused: Callable[..., Any]) -> Callable[[Method], Method]:
     """For a plain method: on any backend but "reference", `fused` runs in its place, unless that returns None."""
 
-    def decorate(plain: _F) -> _F:
+    def decorate(plain: Method) -> Method:
         @functools.wraps(plain)
         def method(module: Switchable, *args: Any, **kwargs: Any) -> Any:
             result = fused(module, *args, **kwargs) if module.execution.is_fused else None
             return plain(module, *args, **kwargs) if result is None else result
 
-        return cast(_F, method)
+        return cast(Method, method)
 
     return decorate
 
 
-def checkpointed(block: _F) -> _F:
+def checkpointed[Method: Callable[..., Any]](block: Method) -> Method:
     """For a block's pass: from the `block` level up, the backward pass runs it again."""
 
     @functools.wraps(block)
@@ -138,7 +137,7 @@ def checkpointed(block: _F) -> _F:
             return checkpoint(block, module, *args, use_reentrant=False, **kwargs)
         return block(module, *args, **kwargs)
 
-    return cast(_F, run)
+    return cast(Method, run)
 
 
 def in_weight_precision(like: Tensor) -> contextlib.AbstractContextManager[Any]:

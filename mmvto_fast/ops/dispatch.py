@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -34,15 +34,10 @@ class Backend(Protocol):
         """Why it cannot serve a call whose main tensor is `like`, or None if it can."""
 
 
-_B = TypeVar("_B", bound=Backend)
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
-
-class Family(Generic[_B]):
+class Family[B: Backend]:
     """The backends of some related ops. Every family also has "reference", plain PyTorch, which never refuses."""
 
-    def __init__(self, name: str, backends: Mapping[str, _B]) -> None:
+    def __init__(self, name: str, backends: Mapping[str, B]) -> None:
         self.name, self.backends = name, backends
         self.names = tuple(dict.fromkeys(("reference", *backends)))
 
@@ -174,12 +169,12 @@ def _first_setting(name: str, family: str, arch: str, isa: str, dtype: torch.dty
 _rules = [*auto_table.users_rules(), *auto_table.committed_rules()]
 
 
-def private_op(
+def private_op[**P, R](
     fake: Callable[..., Any],
     flops: costs.Formula | None = None,
     traffic: costs.Formula | None = None,
     mutates: tuple[str, ...] = (),
-) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Turn an annotated function that launches kernels into `torch.ops.mmvto_fast.<its name>`.
 
     `fake` only allocates the results, for tracers; `costs` describes `flops` and `traffic`. The dispatcher fills in
@@ -187,7 +182,7 @@ def private_op(
     same at twice the cost a call.
     """
 
-    def register(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    def register(function: Callable[P, R]) -> Callable[P, R]:
         name, parameters = function.__name__.lstrip("_"), list(inspect.signature(function).parameters)
 
         def checked(*arguments: Any) -> Any:

@@ -124,3 +124,16 @@ def per_channel(tensors: Sequence[Tensor | None]) -> list[tuple[int, int, int]]:
         (0, 0, 0) if x is None else (x.data_ptr(), DTYPE_CODES[x.dtype], x.stride(0) if x.numel() > x.size(-1) else 0)
         for x in tensors
     ]
+
+
+def conv_result_shape(form: str, x: Tensor, weight: Tensor, backward: bool = False) -> tuple[int, ...]:
+    """For a `Conv.form`. Going `backward`, x is the result's gradient and this is the input's shape."""
+    channels = weight.shape[1] if (form == "up") != backward else weight.shape[0]
+    if form == "linear":
+        return *x.shape[:-1], channels
+    samples, _, height, width = x.shape
+    if form == ("down" if backward else "up"):
+        return samples, channels, 2 * height, 2 * width
+    return (
+        (samples, channels, height // 2, width // 2) if form in ("down", "up") else (samples, channels, height, width)
+    )

@@ -1,12 +1,12 @@
 """Every private or undocumented name of PyTorch that the package uses, each with its reason.
 
-`make test-oldest` checks them on the oldest supported version. This module imports nothing that `import torch` has not.
+`make test-oldest` checks them on torch 2.11. This module imports nothing that `import torch` has not.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode 
 from torch.utils._pytree import tree_leaves as tree_leaves  # finds the tensors among nested arguments
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _aten = torch.ops.aten
 
 # What tracing puts in a plain tensor's place. No public name tells these from a subclass with its own meaning.
@@ -52,7 +51,7 @@ CPU_SDPA_MATMULS = {_aten._scaled_dot_product_flash_attention_for_cpu: 2, sdpa.c
 UNMARKED_VIEW = _aten._unsafe_view
 
 
-def constant_when_traced(function: _F) -> _F:
+def constant_when_traced[F: Callable[..., Any]](function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would take a second to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -113,7 +112,7 @@ def release_saved_tensors(ctx: Any) -> None:
         ctx.maybe_clear_saved_tensors()
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass. No hook runs at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -15,14 +15,13 @@ from mmvto_fast.patching.diffusers_block import FusedResnetBlock, fused_class, i
 from mmvto_fast.patching.sequential import FusedSequential
 from mmvto_fast.patching.swapped_norm import FusedGroupNorm
 
-_Model = TypeVar("_Model", bound=nn.Module)
 _Outcome = tuple[int, str]  # a logging level, and what was done
 
 _log = logging.getLogger("mmvto_fast.accelerate")
 _OWN_FORWARD = logging.INFO, "skipped, as `forward` is replaced on the instance"
 
 
-def accelerate(model: _Model, *, backend: str | None = None) -> _Model:
+def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None) -> Model:
     """Change `model` in place to run on fused kernels, and return it. A second call is harmless.
 
     A reference `UDiT` switches to the fused path, and each `nn.GroupNorm` runs on `film_group_norm`. In `nn.Sequential`

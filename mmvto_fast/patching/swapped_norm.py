@@ -17,6 +17,7 @@ from mmvto_fast.ops.norm.api import NORM, Norm, film_group_norm
 from mmvto_fast.ops.tensors import is_channels_last, is_ordinary, map_format
 from mmvto_fast.ops.torch_internals import is_transformed
 
+_CUDA_NORM_KEEPS_FORMAT = torch.__version__ >= "2.15"  # which compares as a version
 _MAP_TO_WEIGHT = 8  # where transposing starts to pay; measured on a Zen 5 with diffusers' DDPM, SD UNet and SD VAE
 
 
@@ -77,8 +78,8 @@ def _library_gains_by_transposing(conv: Conv, layer: Any, x: Tensor) -> bool:
 
 
 def stays_channels_last(x: Tensor) -> bool:
-    """Whether `nn.GroupNorm(x)` is channels-last. Only PyTorch's CPU kernel keeps that format."""
-    return x.is_cpu and is_channels_last(x)
+    """Whether `nn.GroupNorm(x)` is channels-last. PyTorch's CUDA kernel keeps that format from version 2.15."""
+    return (x.is_cpu or _CUDA_NORM_KEEPS_FORMAT) and is_channels_last(x)
 
 
 def drops_nothing(module: Any) -> bool:

@@ -6,9 +6,10 @@ from itertools import repeat
 from typing import NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from mmvto_fast.data import Batch, DataError, Example, ExampleDataset, collate
+from mmvto_fast.data.workers import forked_loader
 from mmvto_fast.training.draws import hashed
 from mmvto_fast.training.ranks import Ranks
 from mmvto_fast.training.signals import obey_only_parent, starting_workers
@@ -39,14 +40,13 @@ def load(
     dataset: ExampleDataset, requests: Iterable[list[Request]], workers: int, device: torch.device
 ) -> Generator[Loaded, None, None]:
     """One batch for each list of requests. From a failure on there is none, so that the ranks can stop together."""
-    loader = DataLoader(
+    loader = forked_loader(
         _Tolerant(dataset),
+        workers,
         batch_sampler=requests,
         collate_fn=_collate,
-        num_workers=workers,
         pin_memory=device.type == "cuda",
         worker_init_fn=obey_only_parent,
-        multiprocessing_context="fork" if workers else None,
     )
     try:
         with starting_workers() if workers else nullcontext():

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -143,8 +144,10 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
         "parallel": PARALLEL_MODES if setup.ranks > 1 else PARALLEL_MODES[:1],
         "ema": ("off",) if setup.ema == "off" else ("device", "host"),
     }
-    values = [(getattr(setup, name),) if name in fixed else options for name, options in choices.items()]
-    candidates = [replace(setup, **dict(zip(choices, chosen, strict=True))) for chosen in itertools.product(*values)]  # type: ignore[arg-type]
+    values: list[Sequence[Any]] = [
+        (getattr(setup, name),) if name in fixed else options for name, options in choices.items()
+    ]
+    candidates = [replace(setup, **dict(zip(choices, chosen, strict=True))) for chosen in itertools.product(*values)]
     candidates = [one for one in candidates if one.parallel == "ddp" or (one.optimizer == "adam" and one.ema != "host")]
     if not candidates:
         raise ValueError("fsdp divides the optimiser's state and the EMA itself: use --optimizer adam --ema device")

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import DeviceType
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.profiler import DeviceType
 
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.ops.torch_internals import after_backward

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,6 @@ from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 
 from mmvto_fast.environment import default_device
-
-Result = TypeVar("Result")
 
 PATIENCE = timedelta(minutes=30)  # for the slowest rank, which may be compiling or writing to a busy file system
 
@@ -44,7 +42,7 @@ class Ranks:
             dist.all_reduce(table, group=self.group)  # a tree, where an all-gather of a few bytes would go round a ring
         return table
 
-    def on_leader(self, action: Callable[[], Result]) -> Result:
+    def on_leader[Result](self, action: Callable[[], Result]) -> Result:
         """Run `action` on rank 0 alone. Every rank gets its result or raises its error, so none is left waiting."""
         if self.count == 1:
             return action()
@@ -52,7 +50,7 @@ class Ranks:
         dist.broadcast_object_list(outcomes, group=self.group)
         return _results(outcomes)[0]
 
-    def on_each(self, action: Callable[[], Result]) -> list[Result]:
+    def on_each[Result](self, action: Callable[[], Result]) -> list[Result]:
         """Run `action` on every rank. Every rank gets all the results, or raises the first error."""
         if self.count == 1:
             return [action()]

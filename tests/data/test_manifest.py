@@ -175,7 +175,7 @@ def test_a_damaged_file_is_read_or_is_a_data_error(folder, key, offset, junk):
 
 
 def test_an_open_manifest_takes_little_more_memory_than_its_text(folder):
-    path = write_manifest(folder, *[row()] * 1000)
+    path = write_manifest(folder, *[row()] * 4000)  # enough to outweigh the file's buffer
     tracemalloc.start()
     dataset = open_dataset(path, RESOLUTION)
     _, peak = tracemalloc.get_traced_memory()

@@ -37,7 +37,7 @@ def ssim(x, y):
 
 
 def lpips(x, y, alexnet):
-    linear = torch.load(files("torchmetrics") / "functional/image/lpips_models/alex.pth", "cpu", weights_only=True)
+    linear = torch.load(files("torchmetrics") / "functional/image/lpips_models/alex.pth", "cpu", weights_only=False)
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).double()[..., None, None]
     maps, total = (torch.cat([x, y]).double() / 255 - mean) / deviation, 0
     for level, (number, stride, padding) in enumerate([(0, 4, 2), (3, 1, 2), (6, 1, 1), (8, 1, 1), (10, 1, 1)]):

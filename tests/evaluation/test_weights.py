@@ -48,6 +48,16 @@ def test_another_networks_weights_are_an_error(alexnet_file, inception_file):
         networks.lpips(find_weights(ALEXNET, inception_file, allow_other=True))
 
 
+def test_the_format_from_before_zip_files_reads_whole_or_not_at_all(tmp_path):
+    path, grid = tmp_path / "weights.pth", torch.randn(4, 6)
+    stored = torch.nn.BatchNorm2d(3).half().state_dict() | {"grid": grid, "view": grid[1:, ::2].T}
+    torch.save(stored, path, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(find_weights(INCEPTION, path, allow_other=True).read(), stored, rtol=0, atol=0)
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(ValueError, match="is not a file of named tensors"):
+        find_weights(INCEPTION, path, allow_other=True).read()
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -57,11 +67,12 @@ class MakesAFolder:
 
 
 @pytest.mark.parametrize("kind", ["pickle", "list", "nested", "page", "empty"])
-def test_only_named_tensors_are_read(tmp_path, kind):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_only_named_tensors_are_read(tmp_path, kind, zipped):
     path, trace = tmp_path / "weights.pth", tmp_path / "trace"
     stored = {"pickle": {"fc.bias": MakesAFolder(trace)}, "list": [torch.ones(1)], "nested": {"state_dict": {}}}
     if kind in stored:
-        torch.save(stored[kind], path)
+        torch.save(stored[kind], path, _use_new_zipfile_serialization=zipped)
     else:
         path.write_bytes(b"<html>" * (kind == "page"))
     with pytest.raises(ValueError, match=r"weights\.pth is not a file of named tensors"):

@@ -55,7 +55,7 @@ def test_a_new_model_predicts_zero():
 @pytest.mark.parametrize(("recompute", "maps", "forward_convs"), [("none", 4, 2), ("cheap", 2, 2), ("block", 1, 3)])
 def test_what_a_res_block_keeps_and_reruns(recompute, maps, forward_convs):
     block = ResBlock(8, 4)
-    block.configure(recompute=recompute)
+    block.configure(backend="library", recompute=recompute)
     x, kept, ops = torch.randn(1, 8, 32, 32, requires_grad=True), set(), Counter()
 
     class CountOps(TorchDispatchMode):
@@ -71,7 +71,7 @@ def test_what_a_res_block_keeps_and_reruns(recompute, maps, forward_convs):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             y = block(x, torch.randn(1, 4))
         y.sum().backward()
-    assert (len(kept), ops[torch.ops.aten.convolution.default]) == (maps, forward_convs)
+    assert (len(kept), ops[torch.ops.mmvto_fast.library_conv.default]) == (maps, forward_convs)
 
 
 def test_heat_maps_peak_at_their_points_and_vanish_for_missing_ones():

@@ -152,7 +152,11 @@ def tangent(model, x):
         pytest.param(lambda model, x: torch.func.vmap(model)(x[:, None]), id="vmap"),
         pytest.param(lambda model, x: torch.func.grad(lambda x: model(x).sum())(x), id="func.grad"),
         pytest.param(tangent, id="forward mode"),
-        pytest.param(lambda model, x: torch.jit.trace(model, x)(x.sin()), id="jit.trace"),
+        pytest.param(
+            lambda model, x: torch.jit.trace(model, x)(x.sin()),
+            id="jit.trace",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has none"),
+        ),
         pytest.param(lambda model, x: torch.fx.symbolic_trace(model)(x), id="fx"),
         pytest.param(lambda model, x: torch.export.export(model, (x,)).module()(x), id="export"),
     ],

@@ -67,7 +67,7 @@ def test_any_block_keeps_its_results_and_their_format(mode, options, resampling,
 def test_the_map_meets_two_norms_three_convs_and_one_sum_and_two_maps_are_kept(mode):
     fused, (x, temb) = t.twins(block(mode).to(memory_format=torch.channels_last))[1], inputs(mode, "channels_last")
     ops = t.ops_run(fused, x, temb)
-    assert [ops[name] for name in ("norm_forward", "convolution", "add_forward")] == [2, 3, 1]
+    assert [ops[name] for name in ("norm_forward", "library_conv", "add_forward")] == [2, 3, 1]
     assert ops["silu"] == (temb is not None)
     assert not any(ops[name] for name in ("clone", "copy_", "_to_copy", "mul", "div"))
     assert 3 * x.nbytes <= t.saved_bytes(fused, x, temb) < 3.5 * x.nbytes  # x, and `hidden` of twice its width

@@ -36,7 +36,7 @@ def test_the_auto_tables_tiles_reach_the_launch(monkeypatch):
     tiles = {"forward": [16, 32, 4, 2], "query_gradient": [32, 16, 4, 1], "key_gradient": [64, 16, 4, 2]}
     with overriding({"tiles": {"16": tiles}}):
         assert_attention_right("triton", qkv((1, 70), (1, 70), dtype=torch.float16))
-    assert launches == [16, 32, 64]
+    assert launches == [16, attention.ROW_TERMS_MULTIPLE.value, 32, 64]
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 103, 110, 120, 121])

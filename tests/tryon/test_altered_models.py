@@ -86,9 +86,9 @@ def test_a_model_that_was_quantised_from_bf16_runs_at_either_precision(name, pre
 
 @pytest.mark.parametrize("name", [None, "layer hook", "layer patch"])
 def test_only_an_unaltered_model_is_replayed_as_a_graph(name, monkeypatch):
-    monkeypatch.setattr("mmvto_fast.tryon.pipeline.Replayed", lambda *_: "graph")
+    monkeypatch.setattr("mmvto_fast.tryon.pipeline.guided_velocity", lambda model, features, guidance, graphs: graphs)
     pipeline = TryOnPipeline(altered(ALTERATIONS[name]) if name else random_model(), RESOLUTION, precision="fp32")
-    pipeline._replays = True  # as on a GPU
+    pipeline._replayed = "graph"  # as on a GPU
     assert (pipeline.velocity(mixed_batch((1,))[2], 2.0) == "graph") == (name is None)
 
 

@@ -153,8 +153,8 @@ class _ConvGradients(TorchDispatchMode):
         self.wanted = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.aten.convolution_backward.default:
-            self.wanted.append(tuple(args[-1]))
+        if op is torch.ops.mmvto_fast.library_conv_backward.default:
+            self.wanted.append("weight" if args[3] else "input")
         return op(*args, **(kwargs or {}))
 
 
@@ -168,7 +168,7 @@ def test_only_the_features_gradient_is_computed_and_the_encoders_keep_nothing():
         loss.backward()
     assert saved_before_the_dit == [0]
     decoder_convs = [m for m in model.decoder.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.ConvTranspose2d)]
-    assert gradients.wanted == [(True, False, False)] * len(decoder_convs)
+    assert gradients.wanted == ["input"] * len(decoder_convs)
     assert all(parameter.grad is None for parameter in (*model.parameters(), *pipeline.model.parameters()))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 from mmvto_fast.data.batch import Example
 from mmvto_fast.data.errors import DataError
@@ -15,9 +14,6 @@ from mmvto_fast.data.preprocess.replacement import replaced_kinds
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
 from mmvto_fast.data.sources.keypoints import read_keypoints
 from mmvto_fast.data.sources.schemes import parsed_person
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def load(record: Record, resolution: tuple[int, int], paired: bool) -> Example | list[DataError]:
@@ -68,7 +64,7 @@ class _Reader:
         self.faults: list[DataError] = []
         self._people: dict[PersonFiles, PersonPhoto | None] = {}  # one photo can fill all three slots
 
-    def or_fault(self, result: Result | None) -> Result:
+    def or_fault[Result](self, result: Result | None) -> Result:
         if result is None:
             raise self.faults[0]
         return result
@@ -115,7 +111,7 @@ class _Reader:
             self.faults.append(DataError(files.parse_map, str(error)))
             return None
 
-    def _attempt(
+    def _attempt[**Arguments, Result](
         self, read: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result | None:
         try:

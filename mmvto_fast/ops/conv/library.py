@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmvto_fast.ops.conv.settings import Conv, conv_flops, result_shape
+from mmvto_fast.ops.conv.settings import Conv, conv_flops
 from mmvto_fast.ops.dispatch import private_op
 from mmvto_fast.ops.norm.api import add_with_moments
-from mmvto_fast.ops.tensors import map_format
+from mmvto_fast.ops.tensors import conv_result_shape, map_format
 
 applies_norm, rebuilds_input = False, True
 # Where a matmul of 16-bit operands can write fp32, which spares a weight gradient its cast.
@@ -40,7 +40,7 @@ def forward(
 def input_gradient(conv: Conv, grad_y: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, None, None]:
     if conv.form == "linear":
         return grad_y @ weight, None, None
-    unread = _new(result_shape(conv.form, grad_y, weight, backward=True), grad_y, conv.channels_last)
+    unread = _new(conv_result_shape(conv.form, grad_y, weight, backward=True), grad_y, conv.channels_last)
     return library_conv_backward(grad_y, unread, weight, False, conv.form, conv.channels_last), None, None
 
 
@@ -86,7 +86,7 @@ def _as_declared(result: Tensor, channels_last: bool) -> Tensor:
 
 
 @private_op(
-    fake=lambda x, weight, bias, form, channels_last: _new(result_shape(form, x, weight), x, channels_last),
+    fake=lambda x, weight, bias, form, channels_last: _new(conv_result_shape(form, x, weight), x, channels_last),
     flops=lambda call: conv_flops(call.x, call.out_val, call.weight, call.form),
 )
 def library_conv(x: Tensor, weight: Tensor, bias: Tensor | None, form: str, channels_last: bool) -> Tensor:

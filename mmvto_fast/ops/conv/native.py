@@ -100,17 +100,6 @@ class Cuda(Native):
             return f"its convs need an sm_90 GPU, got {arch}"
         return None if _HAS_HOPPER_KERNELS else "mmvto_fast was built without its CUDA kernels for sm_90"
 
-    @staticmethod
-    def misfit(form: str, channels: tuple[int, int], dtypes: set[torch.dtype]) -> str | None:
-        """Why it cannot serve a conv with these channels, and these dtypes among its operands and maps."""
-        if form != "3x3" or channels[0] % 8 or channels[1] % 8:
-            return (
-                f"it takes 3×3 convs whose channels are multiples of 8, got {form} with {channels[0]} and {channels[1]}"
-            )
-        if dtypes not in ({torch.bfloat16}, {torch.float16}):
-            return "it needs x and any residual in the conv's dtype, bfloat16 or float16"
-        return None
-
     def readable(self, x: Any) -> Any:
         return x if x is None or x.data_ptr() % VECTOR_BYTES == 0 else x.clone()
 

@@ -26,11 +26,11 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.conv import library, native, triton
-from mmvto_fast.ops.conv.settings import Conv, conv_flops, result_shape
+from mmvto_fast.ops.conv.settings import Conv, conv_flops
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, private_op
 from mmvto_fast.ops.norm.api import Norm, NormParameters, new_statistics, norm_forward, norm_gradients
-from mmvto_fast.ops.tensors import check_tensor, map_format, unit_strides
+from mmvto_fast.ops.tensors import check_tensor, conv_result_shape, map_format, unit_strides
 from mmvto_fast.ops.torch_internals import has_gradient_hooks
 
 _accumulating: list[None] = []  # not thread-local: a GPU's backward pass runs on a thread of autograd's
@@ -91,10 +91,19 @@ def select_conv(
     insists: bool = True,
 ) -> str:
     """The backend for a conv on x. Unless the caller `insists`, one that `cuda` was not made for is left on `auto`."""
-    misfit = native.Cuda.misfit(form, channels, {dtype, x.dtype, (x if residual is None else residual).dtype})
+    misfit = _cuda_misfit(form, channels, {dtype, x.dtype, (x if residual is None else residual).dtype})
     if requested == "cuda" and not insists and (misfit or CONV.backends["cuda"].refusal(x)):
         requested = "auto"
     return CONV.select(requested, x, table_form(form, channels), dtype, {"cuda": misfit} if misfit else None)
+
+
+def _cuda_misfit(form: str, channels: tuple[int, int], dtypes: set[torch.dtype]) -> str | None:
+    """Why `cuda` cannot serve a conv with these channels, and these dtypes among its operands and maps."""
+    if form != "3x3" or channels[0] % 8 or channels[1] % 8:
+        return f"it takes 3×3 convs whose channels are multiples of 8, got {form} with {channels[0]} and {channels[1]}"
+    if dtypes not in ({torch.bfloat16}, {torch.float16}):
+        return "it needs x and any residual in the conv's dtype, bfloat16 or float16"
+    return None
 
 
 @contextlib.contextmanager
@@ -248,7 +257,7 @@ def _check_operands(form: str, x: Tensor, weight: Tensor, bias: Tensor | None, r
     if bias is not None:
         check_tensor("the layer's bias", bias, (outputs,), device=weight.device)
     if residual is not None:
-        check_tensor("residual", residual, result_shape(form, x, weight), device=weight.device)
+        check_tensor("residual", residual, conv_result_shape(form, x, weight), device=weight.device)
 
 
 def _new_map(form: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -275,7 +284,7 @@ def _forward_results(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
-    y = _new_map(form, result_shape(form, x, weight), dtype, x.device)
+    y = _new_map(form, conv_result_shape(form, x, weight), dtype, x.device)
     return y, new_statistics(y, 2) if wants_moments else x.new_empty(0)
 
 
@@ -308,7 +317,7 @@ def conv_forward(
 def _input_gradient_results(
     grad_y: Tensor, weight: Tensor, x: Tensor | None, _: Any, rebuild: bool, form: str, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shape, device = result_shape(form, grad_y, weight, backward=True), grad_y.device
+    shape, device = conv_result_shape(form, grad_y, weight, backward=True), grad_y.device
     grad = _new_map(form, shape, grad_y.dtype if x is None else x.dtype, device)
     sums = grad.new_empty(0) if x is None else x.new_empty((x.shape[0], 2, x.shape[1]), dtype=torch.float32)
     return grad, sums, _new_map(form, shape, grad_y.dtype, device) if rebuild else grad.new_empty(0)

@@ -1,4 +1,4 @@
-"""What is fixed about one call of a conv or linear layer, and the shapes of its forms."""
+"""What is fixed about one call of a conv or linear layer."""
 
 from typing import NamedTuple
 
@@ -21,19 +21,6 @@ class Conv(NamedTuple):
     norm_backend: str = "reference"  # of the norms beside it
     keeps_operands: bool = False  # for the backward pass, which otherwise rebuilds the input and casts the weight again
     channels_last: bool = True  # the format that a library convolves in; our kernels know only this one
-
-
-def result_shape(form: str, x: Tensor, weight: Tensor, backward: bool = False) -> tuple[int, ...]:
-    """Going `backward`, x is the result's gradient and this is the input's shape."""
-    channels = weight.shape[1] if (form == "up") != backward else weight.shape[0]
-    if form == "linear":
-        return *x.shape[:-1], channels
-    samples, _, height, width = x.shape
-    if form == ("down" if backward else "up"):
-        return samples, channels, 2 * height, 2 * width
-    return (
-        (samples, channels, height // 2, width // 2) if form in ("down", "up") else (samples, channels, height, width)
-    )
 
 
 def conv_flops(x: Tensor, y: Tensor, weight: Tensor, form: str) -> int:
