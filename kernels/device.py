@@ -1,7 +1,8 @@
-"""What a launcher needs to know of the GPU that its tensors are on."""
+"""How a launcher starts a kernel, and what it needs to know of the GPU that its tensors are on."""
 
 import contextlib
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -10,9 +11,15 @@ from torch import Tensor
 _H100_MULTIPROCESSORS = 132
 
 
+def run_kernel(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """The grid is 1-D, because y and z stop at 65,535. Triton 3.10 fuses multiply-adds only if asked."""
+    kernel[(programs,)](*arguments, **options, enable_fp_fusion=True)
+
+
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device's current stream, whichever device the arguments are on."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+    is_elsewhere = tensor.is_cuda and tensor.device.index != torch.cuda.current_device()
+    return torch.cuda.device(tensor.device) if is_elsewhere else contextlib.nullcontext()
 
 
 def architecture(device: torch.device) -> int:

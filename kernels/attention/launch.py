@@ -18,7 +18,7 @@ from mmvto_fast.kernels.attention.backward import (
 )
 from mmvto_fast.kernels.attention.forward import attention_forward_kernel
 from mmvto_fast.kernels.attention.tiles import Kernel, Overrides, Tiles, padded, tiles_for
-from mmvto_fast.kernels.device import architecture, multiprocessors, on_device_of
+from mmvto_fast.kernels.device import architecture, multiprocessors, on_device_of, run_kernel
 
 # Unless it is told that it may use them all, ptxas sometimes spills in order to fit another block on a multiprocessor.
 _MOST_REGISTERS = 255
@@ -85,7 +85,9 @@ def _launch_over_queries(kernel: Any, name: Kernel, problem: Problem, *leading: 
     cond, cond_tile = None, 0
     if k_cond is not None and v_cond is not None and k_cond.numel():
         cond, cond_tile = _spans(k_cond, v_cond), _masked_tile(k_cond.shape[1], tiles)
-    kernel[(_tile_count(queries, tiles.owned) * heads * batch,)](
+    run_kernel(
+        kernel,
+        _tile_count(queries, tiles.owned) * heads * batch,
         *leading,
         _addressed(q),
         queries,
@@ -118,8 +120,12 @@ def _launch_over_keys(
     if selection is not None and problem.packed:
         present = None
         bounds, readers = (selection.new_empty(size, dtype=torch.int32) for size in (2 * k.shape[0], selection.numel()))
-        attention_list_readers_kernel[(k.shape[0],)](bounds, readers, selection, selection.numel(), problem.slots)
-    attention_key_gradient_kernel[(_tile_count(k.shape[-3], tiles.owned) * heads * k.shape[:-3].numel(),)](
+        run_kernel(
+            attention_list_readers_kernel, k.shape[0], bounds, readers, selection, selection.numel(), problem.slots
+        )
+    run_kernel(
+        attention_key_gradient_kernel,
+        _tile_count(k.shape[-3], tiles.owned) * heads * k.shape[:-3].numel(),
         _addressed(grad_k),
         _addressed(grad_v),
         _spans(k, v),

@@ -13,7 +13,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def locate_program(tokens: tl.tensor, heads: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """This program's (first token, head, span). The grid has one axis, because the other two end at 65,535.
+    """This program's (first token, head, span).
 
     Tiles vary fastest, so programs that run together stream the same head and share it in L2.
     """

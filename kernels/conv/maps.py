@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmvto_fast.kernels.conv.tiles import GROUP, accumulate, load_windows, tiles_for, whole_windows, window_offsets
-from mmvto_fast.kernels.device import on_device_of
+from mmvto_fast.kernels.device import on_device_of, run_kernel
 from mmvto_fast.kernels.norm.moments import merge_moments
 from mmvto_fast.kernels.norm.tiles import activate, load_affine, load_tile, row_pointers
 
@@ -230,7 +230,7 @@ class _Launch:
         self.operands = whole_windows(source, side_in).to(dtype), weight.permute(0, 2, 3, 1).contiguous()
         self.samples, self.pixels, self.taps, self.channels = samples, height * width, side_out**2, outputs
         self.tile_pixels, self.tiles = tiles.BLOCK_M, triton.cdiv(self.pixels, tiles.BLOCK_M)
-        self.grid = (samples * self.tiles * triton.cdiv(self.taps * outputs, tiles.BLOCK_N),)
+        self.programs = samples * self.tiles * triton.cdiv(self.taps * outputs, tiles.BLOCK_N)
         self.arguments = samples, self.pixels, height, width, inputs, outputs, side_in, side_out, transposed
         self.options = tiles._asdict()
 
@@ -253,9 +253,20 @@ def forward(
     launch = _Launch(dtype, x, weight, y, transposed=form == "up")
     partials = None if moments is None else launch.new_partials(3)
     with on_device_of(x):
-        conv_forward[launch.grid](*launch.operands, bias, residual, y, partials, *launch.arguments, **launch.options)
+        run_kernel(
+            conv_forward,
+            launch.programs,
+            *launch.operands,
+            bias,
+            residual,
+            y,
+            partials,
+            *launch.arguments,
+            **launch.options,
+        )
         if moments is not None:
-            conv_moments_finalize[(launch.samples * triton.cdiv(launch.channels, _FINALIZE_CHANNELS),)](
+            run_kernel(
+                conv_moments_finalize, launch.samples * triton.cdiv(launch.channels, _FINALIZE_CHANNELS),
                 partials, moments, launch.samples, launch.pixels, launch.channels, launch.taps, launch.tile_pixels,
                 _FINALIZE_CHANNELS, _FINALIZE_PARTS,
             )  # fmt: skip
@@ -275,8 +286,17 @@ def input_gradient(
     launch = _Launch(dtype, grad_y, weight, grad, transposed=form != "up")
     partials = None if sums is None else launch.new_partials(2)
     with on_device_of(grad_y):
-        conv_input_gradient[launch.grid](
-            *launch.operands, x, coefficients, grad, activated, partials, *launch.arguments, **launch.options
+        run_kernel(
+            conv_input_gradient,
+            launch.programs,
+            *launch.operands,
+            x,
+            coefficients,
+            grad,
+            activated,
+            partials,
+            *launch.arguments,
+            **launch.options,
         )
     if partials is not None:
         torch.sum(partials, (1, 3), out=sums)

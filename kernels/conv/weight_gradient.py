@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmvto_fast.kernels.conv.tiles import GROUP, accumulate, load_windows, tiles_for, whole_windows
-from mmvto_fast.kernels.device import multiprocessors, on_device_of
+from mmvto_fast.kernels.device import multiprocessors, on_device_of, run_kernel
 
 # Starting points, not yet measured on a GPU.
 _PROGRAMS_PER_SM = 2
@@ -119,7 +119,8 @@ def weight_gradient(
     direct = in_order and splits == 1
     partials = grad_weight if direct else x.new_empty((splits, weights), dtype=torch.float32)
     with on_device_of(x):
-        conv_weight_gradient[(splits * programs,)](
+        run_kernel(
+            conv_weight_gradient, splits * programs,
             coarse.to(dtype), whole_windows(fine, side).to(dtype), partials, pixels, split_pixels, height, width,
             coarse_channels, fine_channels, side, adds and direct, **tiles._asdict(),
         )  # fmt: skip
@@ -127,7 +128,8 @@ def weight_gradient(
             taps = 1 if in_order else side**2
             block_taps = triton.next_power_of_2(taps)
             block_channels = _FINALIZE_ELEMENTS // block_taps
-            conv_weight_gradient_finalize[(triton.cdiv(weights // taps, block_channels),)](
+            run_kernel(
+                conv_weight_gradient_finalize, triton.cdiv(weights // taps, block_channels),
                 partials, grad_weight, splits, weights // taps // fine_channels, taps, fine_channels, adds,
                 block_channels, block_taps,
             )  # fmt: skip

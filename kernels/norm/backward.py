@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmvto_fast.kernels.device import on_device_of
+from mmvto_fast.kernels.device import on_device_of, run_kernel
 from mmvto_fast.kernels.norm.tiles import (
     CENTER,
     CHANNEL_MEAN,
@@ -206,12 +206,21 @@ def backward(
     sweep = {"samples": tiling.samples, "SILU": silu, **tiling.sweep_options}
     with on_device_of(x):
         if sums is None:
-            norm_gradient_sums[(tiling.programs,)](x, grad_y, coefficients, y, partials, **sweep)
-        norm_backward_finalize[(tiling.samples * groups,)](
+            run_kernel(norm_gradient_sums, tiling.programs, x, grad_y, coefficients, y, partials, **sweep)
+        run_kernel(
+            norm_backward_finalize, tiling.samples * groups,
             partials, coefficients, corrections, weight, bias, scale, *grads, sample_stride(scale),
             tiling.samples, tiling.pixels, splits, tiling.channels, group_size, **tiling.finalize_blocks(group_size),
         )  # fmt: skip
         if grad_x is not None:
-            norm_input_gradient[(tiling.programs,)](
-                x, grad_y, grad_residual, coefficients, corrections, grad_x, **sweep
+            run_kernel(
+                norm_input_gradient,
+                tiling.programs,
+                x,
+                grad_y,
+                grad_residual,
+                coefficients,
+                corrections,
+                grad_x,
+                **sweep,
             )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from mmvto_fast.kernels.device import on_device_of
+from mmvto_fast.kernels.device import on_device_of, run_kernel
 from mmvto_fast.kernels.norm.moments import merge_moments, merge_splits, partial_moments
 from mmvto_fast.kernels.norm.tiles import (
     CENTER,
@@ -136,10 +136,13 @@ def forward(
     group_size = tiling.channels // groups
     with on_device_of(x):
         partials = partial_moments(tiling, x) if moments is None else None
-        norm_forward_finalize[(tiling.samples * groups,)](
+        run_kernel(
+            norm_forward_finalize, tiling.samples * groups,
             partials, moments, coefficients, *parameters, *map(sample_stride, parameters[2:]),
             eps, tiling.samples, tiling.pixels, tiling.splits, tiling.split_pixels,
             tiling.channels, group_size, **tiling.finalize_blocks(group_size),
         )  # fmt: skip
         if y is not None:
-            norm_normalize[(tiling.programs,)](x, coefficients, y, tiling.samples, SILU=silu, **tiling.sweep_options)
+            run_kernel(
+                norm_normalize, tiling.programs, x, coefficients, y, tiling.samples, SILU=silu, **tiling.sweep_options
+            )

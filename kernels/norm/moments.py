@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmvto_fast.kernels.device import on_device_of
+from mmvto_fast.kernels.device import on_device_of, run_kernel
 from mmvto_fast.kernels.norm.tiles import (
     STAGES,
     Tiling,
@@ -146,7 +146,9 @@ def partial_moments(
     tiling: Tiling, x: Tensor, other: Tensor | None = None, bias: Tensor | None = None, total: Tensor | None = None
 ) -> Tensor:
     partials = tiling.new_partials(x)
-    norm_moments[(tiling.programs,)](x, other, bias, total, partials, sample_stride(bias), **tiling.sweep_options)
+    run_kernel(
+        norm_moments, tiling.programs, x, other, bias, total, partials, sample_stride(bias), **tiling.sweep_options
+    )
     return partials
 
 
@@ -156,7 +158,9 @@ def add(x: Tensor, channels_last: bool, other: Tensor, bias: Tensor | None, tota
     blocks = tiling.finalize_blocks(4)  # narrow blocks, for many programs
     with on_device_of(x):
         partials = partial_moments(tiling, x, other, bias, total)
-        norm_moments_finalize[(tiling.samples * triton.cdiv(tiling.channels, blocks["BLOCK_C"]),)](
+        run_kernel(
+            norm_moments_finalize,
+            tiling.samples * triton.cdiv(tiling.channels, blocks["BLOCK_C"]),
             partials,
             moments,
             tiling.samples,

@@ -91,7 +91,7 @@ def choose_tiling(shape: torch.Size, channels_last: bool, device: torch.device) 
 def locate(
     pixels: tl.tensor, splits: tl.tensor, split_pixels: tl.tensor, C: tl.constexpr, BLOCK_C: tl.constexpr
 ) -> tl.tuple:
-    """This program's sample, split, channels and pixel range. The grid is 1-D, because y and z stop at 65,535."""
+    """This program's sample, split, channels and pixel range."""
     program = tl.program_id(0)
     channel_blocks: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
     channel = program % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C)

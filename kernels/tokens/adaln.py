@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmvto_fast.kernels.device import multiprocessors, on_device_of
+from mmvto_fast.kernels.device import multiprocessors, on_device_of, run_kernel
 from mmvto_fast.kernels.per_channel import sample_stride
 
 # Starting points, not yet tuned on a GPU. More programs would mean more partials to write and sum.
@@ -162,8 +162,17 @@ def forward(
     """`modulation` is gate, scale and shift. All else is contiguous [B, L, W]; `y` may have more columns."""
     options = _options(x, y)
     with on_device_of(x):
-        adaln_forward[(len(x) * options["splits"],)](
-            x, branch, *modulation, stream, y, *map(sample_stride, modulation), eps, **options
+        run_kernel(
+            adaln_forward,
+            len(x) * options["splits"],
+            x,
+            branch,
+            *modulation,
+            stream,
+            y,
+            *map(sample_stride, modulation),
+            eps,
+            **options,
         )
 
 
@@ -182,7 +191,8 @@ def backward(
     options = _options(stream, grad_y)
     partials = stream.new_empty((len(stream), options["splits"], 3, stream.shape[2]), dtype=torch.float32)
     with on_device_of(stream):
-        adaln_backward[(len(stream) * options["splits"],)](
+        run_kernel(
+            adaln_backward, len(stream) * options["splits"],
             stream, branch, *modulation, grad_y, grad_stream, grad_x, grad_branch, y, partials,
             *map(sample_stride, modulation), eps, **options,
         )  # fmt: skip

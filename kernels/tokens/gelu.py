@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmvto_fast.kernels.device import on_device_of
+from mmvto_fast.kernels.device import on_device_of, run_kernel
 
 BLOCK = 2048  # a starting point, not yet tuned on a GPU
 _LINEAR, _CUBIC = tl.constexpr(1.5957691216057308), tl.constexpr(1.5957691216057308 * 0.044715)  # of 2u
@@ -32,4 +32,4 @@ def gelu(
 def launch(x: Tensor, grad_y: Tensor | None, y: Tensor | None, grad_x: Tensor | None) -> None:
     """Writes whichever of `y` and `grad_x` are given. All are contiguous."""
     with on_device_of(x):
-        gelu[(triton.cdiv(x.numel(), BLOCK),)](x, grad_y, y, grad_x, x.numel(), BLOCK)
+        run_kernel(gelu, triton.cdiv(x.numel(), BLOCK), x, grad_y, y, grad_x, x.numel(), BLOCK)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmvto_fast.kernels.device import on_device_of
+from mmvto_fast.kernels.device import on_device_of, run_kernel
 
 # A starting point, not yet tuned on a GPU.
 TILE_ELEMENTS = 4096
@@ -98,12 +98,12 @@ def head_norm_backward(
         tl.store(dots + row, dot, row_mask)
 
 
-def _grid_and_options(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
+def _programs_and_options(x: Tensor) -> tuple[int, dict[str, int]]:
     samples, tokens, heads, size = x.shape
     block_size = triton.next_power_of_2(size)
     block_rows = max(1, TILE_ELEMENTS // block_size)
     options = {"rows": tokens * heads, "H": heads, "D": size, "BLOCK_R": block_rows, "BLOCK_D": block_size}
-    return (samples * triton.cdiv(tokens * heads, block_rows),), options | {"num_warps": NUM_WARPS}
+    return samples * triton.cdiv(tokens * heads, block_rows), options | {"num_warps": NUM_WARPS}
 
 
 def _view(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -112,15 +112,25 @@ def _view(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 def forward(x: Tensor, log_gain: Tensor | None, eps: float, out: Tensor, rstds: Tensor) -> None:
     """Writes `out`, and each row's reciprocal RMS to the contiguous fp32 [B, L, H] `rstds`."""
-    grid, options = _grid_and_options(x)
+    programs, options = _programs_and_options(x)
     with on_device_of(x):
-        head_norm_forward[grid](*_view(x), log_gain, *_view(out), rstds, eps, **options)
+        run_kernel(head_norm_forward, programs, *_view(x), log_gain, *_view(out), rstds, eps, **options)
 
 
 def backward(
     out: Tensor, rstds: Tensor, log_gain: Tensor | None, grad_out: Tensor, grad_x: Tensor, dots: Tensor | None
 ) -> None:
     """Writes `grad_x`, and to `dots`, shaped like `rstds`, each row's part of the gradient of `log_gain`."""
-    grid, options = _grid_and_options(out)
+    programs, options = _programs_and_options(out)
     with on_device_of(out):
-        head_norm_backward[grid](*_view(out), rstds, log_gain, *_view(grad_out), *_view(grad_x), dots, **options)
+        run_kernel(
+            head_norm_backward,
+            programs,
+            *_view(out),
+            rstds,
+            log_gain,
+            *_view(grad_out),
+            *_view(grad_x),
+            dots,
+            **options,
+        )
