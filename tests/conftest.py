@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from mmvto_fast import _C
+from mmvto_fast.ops.dispatch import overriding
 from tests.support.devices import HAS_GPU
 
 if HAS_GPU:
@@ -63,3 +64,10 @@ def poisoned_outputs(monkeypatch):
 
     for owner, name in [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]:
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+
+
+@pytest.fixture
+def library_convs():
+    """For a test that counts ops: what `auto` picks depends on the processor."""
+    with overriding({"family": "conv", "backends": ["library"]}):
+        yield

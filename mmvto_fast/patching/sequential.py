@@ -43,6 +43,5 @@ def _run_fused(layer: FusedGroupNorm, after: list[Any], x: Tensor, norm: Norm) -
     if conv is None:
         return layer.as_pytorch(x, norm, "silu"), after
     y = norm_conv(norm, layer, conv, after[0], FeatureMap(x.contiguous(memory_format=map_format(conv.channels_last))))
-    return y.contiguous(memory_format=map_format(is_channels_last(after[0].weight) or stays_channels_last(x))), after[
-        1:
-    ]
+    channels_last = is_channels_last(after[0].weight) or stays_channels_last(x)
+    return y.contiguous(memory_format=map_format(channels_last)), after[1:]

@@ -59,7 +59,7 @@ class FusedGroupNorm(FiLMGroupNorm):
     def conv_after(self, layer: Any, x: Tensor, norm: Norm) -> Conv | None:
         """How our op stands in for a conv that keeps a map's size, or None if the layer must be called."""
         conv = conv_for(layer, x, self.execution)
-        if conv is None or conv.form not in ("3x3", "1x1"):
+        if conv is None or conv.form not in ("3x3", "1x1") or x.numel() == 0:
             return None
         channels_last = (
             conv.backend != "library" or is_channels_last(x) or _library_gains_by_transposing(conv, layer, x)

@@ -64,6 +64,7 @@ def test_any_block_keeps_its_results_and_their_format(mode, options, resampling,
 
 
 @every_mode
+@pytest.mark.usefixtures("library_convs")
 def test_the_map_meets_two_norms_three_convs_and_one_sum_and_two_maps_are_kept(mode):
     fused, (x, temb) = t.twins(block(mode).to(memory_format=torch.channels_last))[1], inputs(mode, "channels_last")
     ops = t.ops_run(fused, x, temb)
@@ -145,6 +146,7 @@ def test_hooks_see_and_change_what_they_did(name, mode):
     torch.testing.assert_close(seen[1], seen[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.usefixtures("library_convs")
 def test_a_block_is_fused_again_once_its_hook_is_removed(caplog):
     model = block().to(t.DEVICE)
     with model.norm2.register_forward_hook(lambda *_: None), caplog.at_level(logging.INFO, "mmvto_fast"):
@@ -236,6 +238,7 @@ def test_another_version_is_skipped_with_a_warning(monkeypatch, caplog, old, new
     t.assert_twins_agree(plain, fused, *inputs())
 
 
+@pytest.mark.usefixtures("library_convs")
 def test_a_version_that_only_copies_less_is_fused(monkeypatch):
     rewrite(monkeypatch, "input_tensor.contiguous()", "input_tensor")
     assert t.ops_run(t.twins(block())[1], *inputs())["add_forward"] == 1

@@ -156,7 +156,7 @@ def test_tensorboard_a_trace_and_a_bar(out, recipe, unbroken):
     assert [event.value for event in board.Scalars("loss")] == pytest.approx([row["loss"] for row in rows(out)])
     assert len(board.Scalars("held_out_loss/t=0.5")) == 2
     trace = json.loads((out / "trace-3.json").read_text())
-    assert any("convolution" in event.get("name", "") for event in trace["traceEvents"])
+    assert any("conv" in event.get("name", "") for event in trace["traceEvents"])
     assert_same_run(out, unbroken)
 
 

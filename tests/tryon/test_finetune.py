@@ -158,6 +158,7 @@ class _ConvGradients(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@pytest.mark.usefixtures("library_convs")
 def test_only_the_features_gradient_is_computed_and_the_encoders_keep_nothing():
     model, saved, saved_before_the_dit = random_model(), [], []
     model.dit.register_forward_pre_hook(lambda *_: saved_before_the_dit.append(len(saved)))
