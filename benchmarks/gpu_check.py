@@ -78,9 +78,14 @@ STAGES: dict[str, list[Step]] = {
     ],
     "kernel-tests": [
         _BUILD,
-        _tests("norm", 100, "tests/ops -k '(norm or token) and not conv and not cpu'", "test_norm_add"),
+        _tests("norm", 100, "tests/ops -k '(norm or token or quantize) and not conv and not cpu'", "test_norm_add"),
         _tests("conv", 100, "tests/ops tests/cuda/test_conv_kernels.py -k 'conv and not cpu'", "test_the_stems"),
-        _tests("attention", 200, "tests/ops -k 'not norm and not token and not conv and not cpu'", "test_which"),
+        _tests(
+            "attention",
+            200,
+            "tests/ops -k 'not norm and not token and not quantize and not conv and not cpu'",
+            "test_which",
+        ),
     ],
     "model-tests": [
         _BUILD,

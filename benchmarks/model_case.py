@@ -51,6 +51,7 @@ class ModelCase(Case):
                 model = copy.deepcopy(model).double()
             if isinstance(model, Switchable):
                 model.configure(backend="auto" if is_ours(contender) else "reference", recompute=_level(contender))
+                model.configure(quantize="saved" if contender.endswith("saved") else "none")
             with _attention_for(contender):
                 call, results, facts, memory = self.run(model, contender, passes, MEMORY_FORMATS[name])
             call, memory = map(_attention_for(contender), (call, memory))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from benchmarks.suite import ON_GPU, PRECISION, suite
 from mmvto_fast.bench.case import OpCase
-from mmvto_fast.bench.cases import AdaLNCase, GeluCase, HeadNormCase
+from mmvto_fast.bench.cases import AdaLNCase, GeluCase, HeadNormCase, RoundTripCase
 from mmvto_fast.bench.check import BOTH, FORWARD
 from mmvto_fast.ops.attention import joined_attention
 from mmvto_fast.ops.norm.api import NORM, Norm, NormParameters, add_with_moments, norm_forward, norm_gradients
@@ -77,6 +77,7 @@ class SelfAttentionCase(HeadNormCase):
 
 
 CASES = [ResidualCase((1, 128, 512, 256)), ResidualCase((1, 768, 64, 32))]
+CASES += [RoundTripCase((1, 128, 1024, 512)), RoundTripCase((1, 768, 64, 32))]
 for batch in (1, 8):
     CASES += [AdaLNCase((batch, 2048, 2048)), GeluCase((batch, 2048, 8192)), HeadNormCase((batch, 2048, 3, 16, 128))]
     CASES.append(SelfAttentionCase((batch, 2048, 3, 16 if ON_GPU else torch.get_num_threads(), 128)))

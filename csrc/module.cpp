@@ -13,6 +13,7 @@
 #include "norm/arguments.h"
 #include "norm/cpu.h"
 #include "norm/cuda.h"
+#include "quantize/cpu.h"
 #include "tokens/arguments.h"
 
 namespace py = pybind11;
@@ -37,6 +38,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("gelu_cpu", mmvto::tokens::gelu_cpu, without_gil);
   module.def("head_norm_forward_cpu", mmvto::tokens::head_norm_forward_cpu, without_gil);
   module.def("head_norm_backward_cpu", mmvto::tokens::head_norm_backward_cpu, without_gil);
+
+  module.attr("QUANTIZE_RUN_PIXELS") = mmvto::quantize::kRunPixels;
+  module.def("encode_cpu", mmvto::quantize::encode_cpu, without_gil);
+  module.def("decode_cpu", mmvto::quantize::decode_cpu, without_gil);
+
   // Each conv call takes a function that allocates its workspace: from a count of floats to an address.
   namespace conv = mmvto::conv;
   module.def(

@@ -230,6 +230,14 @@ MMVTO_INLINE Floats store(T* to, const Floats& values, int count = kLanes) {
   return rounded;
 }
 
+// Calls body(column, count) for each vector of a row; only the last can have count < kLanes.
+template <class Body>
+MMVTO_INLINE void for_each_vector(int64_t width, Body body) {
+  int64_t column = 0;
+  for (; column + kLanes <= width; column += kLanes) body(column, kLanes);
+  if (column < width) body(column, int(width - column));
+}
+
 MMVTO_INLINE Floats first_lanes(const Floats& values, int count) {
   if (count == kLanes) return values;
   float lanes[kLanes];

@@ -39,9 +39,10 @@ def test_every_backend_is_checked_or_says_why_not(run):
     found = json.loads(outcome.stdout)
     assert found["environment"]["torch"] == torch.__version__
     ran = [row for row in found["results"] if row["status"] == "ok"]
-    assert all(0 < row["error"] <= row["limit"] and row["seconds"] is None for row in ran)
+    assert all(row["error"] <= row["limit"] and row["seconds"] is None for row in ran)
+    assert all((row["error"] == 0) == (row["family"] == "quantize") for row in ran)
     assert all(row["status"] == "refused" and row["detail"] for row in found["results"] if row not in ran)
-    assert len({(row["family"], row["dtype"]) for row in ran if row["backend"] != "reference"}) == 4 * 3
+    assert len({(row["family"], row["dtype"]) for row in ran if row["backend"] != "reference"}) == 5 * 3
     assert {row["backend"] for row in found["results"] if row["family"] == "conv"} == {*BACKENDS["conv"]} - {
         "reference"
     }
@@ -58,7 +59,7 @@ def test_tuning_writes_a_table_that_puts_the_fastest_first(run, tmp_path):
     assert "attention joined 1×32×3×32 float16" in outcome.stdout
     rules = [rule for rule in auto_table.read_rules(table) if "backends" in rule]
     assert {(rule["family"], rule.get("form")) for rule in rules} == {
-        *(("norm", None), ("tokens", None)),
+        *(("norm", None), ("tokens", None), ("quantize", None)),
         *(("conv", form) for form in ("3x3", "1x1", "down", "up", "linear")),
         *(("attention", form) for form in ("garments", "joined", "concat")),
     }

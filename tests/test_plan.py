@@ -36,6 +36,23 @@ def test_each_level_of_the_paper_model_keeps_to_its_budget(level, peak_gib, extr
     assert 1 < count.flops / REFERENCE.count(1).flops <= 1 + extra_flops
 
 
+def test_saving_in_8_bits_keeps_a_ninth_of_what_eager_does():
+    count = replace(PAPER, quantize="saved").count(1)
+    assert count.saved <= min(3.5 * GIB, REFERENCE.count(1).saved / 9)
+    assert count.peak <= 4.2 * GIB
+
+
+def test_what_changes_the_result_is_chosen_only_if_nothing_exact_fits():
+    def picked(gib, *fixed):
+        setup = fit(replace(PAPER, cuda_graphs=False), gib * GIB, fixed)
+        return setup.recompute, setup.quantize, setup.optimizer
+
+    assert picked(20, "recompute") == ("cheap", "none", "adam8bit")
+    assert picked(21, "recompute", "optimizer") == ("cheap", "saved", "adam")
+    assert picked(21) == ("block", "none", "adam")
+    assert picked(16, "recompute") == ("cheap", "saved", "adam8bit")
+
+
 def test_the_paper_model_fits_small_cards():
     assert plan_step(replace(PAPER, recompute="block")).peak <= 20 * GIB
     assert plan_step(replace(PAPER, recompute="max", optimizer="adam8bit")).needed <= 13 * GIB
@@ -106,7 +123,7 @@ def test_what_fit_picks_fits_and_keeps_what_is_fixed(gib, batch_size, level):
 
 
 def test_a_budget_that_nothing_fits_says_what_the_least_is():
-    with pytest.raises(ValueError, match=r"no settings fit in 8.0 GiB: the leanest need 12\.\d GiB"):
+    with pytest.raises(ValueError, match=r"no settings fit in 8.0 GiB: the leanest need 11\.\d GiB"):
         fit(PAPER, 8 * GIB)
 
 

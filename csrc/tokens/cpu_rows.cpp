@@ -6,14 +6,6 @@
 namespace mmvto::tokens {
 namespace {
 
-// Calls body(column, count) for each vector of a row; only the last can have count < kLanes.
-template <class Body>
-MMVTO_INLINE void for_each_vector(int64_t width, Body body) {
-  int64_t column = 0;
-  for (; column + kLanes <= width; column += kLanes) body(column, kLanes);
-  if (column < width) body(column, int(width - column));
-}
-
 template <class T>
 MMVTO_INLINE T* row_at(const void* data, int64_t offset) {
   return data ? static_cast<T*>(const_cast<void*>(data)) + offset : nullptr;

@@ -27,6 +27,7 @@ COMPILED = ("torch.compile", "flex")  # the peers that compile for seconds at ea
 MAX_FLOPS = 10**15
 # A peer may round more than we may. This is enough to catch one that computes something else.
 _PEER_ALLOWANCE = 5e-2
+_EIGHT_BIT_ALLOWANCE = 1e-2  # for "ours, saved", whose gradients are approximate by design
 # From this many values up fp64 is slow, and fp32 is the oracle of the 16-bit dtypes.
 _FP32_ORACLE_VALUES = 2**20
 
@@ -83,8 +84,9 @@ class Case(abc.ABC):
         for trial in case.start(contender, passes, device):
             plain, truth = _baseline(case, device)
             judged = [judge(n, x, plain[n], truth[n], self.dtype, self.ordinary) for n, x in trial.results.items()]
-            if not is_ours(contender):
-                judged = [replace(accuracy, limit=accuracy.limit + _PEER_ALLOWANCE) for accuracy in judged]
+            if not is_ours(contender) or contender.endswith("saved"):
+                allowance = _EIGHT_BIT_ALLOWANCE if is_ours(contender) else _PEER_ALLOWANCE
+                judged = [replace(accuracy, limit=accuracy.limit + allowance) for accuracy in judged]
             worst = max(judged, key=lambda accuracy: (not accuracy.passed, accuracy.error / accuracy.limit))
             if not worst.passed:
                 raise WrongResultError(worst)

@@ -47,11 +47,12 @@ def count_pass(
     recompute: str = "cheap",
     precision: str = "bf16",
     device_type: str = "cuda",
+    quantize: str = "none",
 ) -> PassCount:
     """`precision` is "bf16" for autocast over fp32 weights, "fp32", or "all bf16" for weights in bf16."""
     dtype = torch.bfloat16 if precision == "all bf16" else torch.float32
     with fake_model(config, resolution, garment_counts, backend, dtype, device_type) as (model, images, conditions):
-        model.configure(recompute=recompute)
+        model.configure(recompute=recompute, quantize=quantize)
         counter = _Counter()
         for parameter in model.parameters():
             parameter.register_post_accumulate_grad_hook(counter.take_gradient)

@@ -75,7 +75,9 @@ def checked_cases(config: UDiTConfig) -> list[OpCase]:
     for dtype in FLOAT_DTYPES:
         model = model_cases(config, (config.stride * _CHECKED_GRID[0], config.stride * _CHECKED_GRID[1]), dtype)
         others = [case for case in model if case.family.name != "conv"]
-        cases += [case for case in others if case.family.name != "norm" or case.shape[2:] == _CHECKED_GRID]
+        cases += [
+            case for case in others if case.family.name not in ("norm", "quantize") or case.shape[2:] == _CHECKED_GRID
+        ]
         shape = (2, _CHECKED_CHANNELS, *(2 * side for side in _CHECKED_GRID))
         cases += [NormConvCase(shape, dtype, groups=8, kernel=kernel) for kernel in (3, 1)]
         cases += [ConvCase(shape, dtype, form) for form in ("3x3", "1x1", "down", "up")]

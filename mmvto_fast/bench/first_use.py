@@ -46,6 +46,8 @@ def kernels_of(model: UDiT, resolution: tuple[int, int], batch: int, dtype: torc
     """A small case of each op, with each backend that serves the op at this size."""
     device, used = model.garment_kinds.device, set()
     for case in model_cases(model.config, resolution, dtype, batch):
+        if case.family.name == "quantize" and model.execution.quantize == "none":
+            continue
         for requested in (model.execution.backend_for(case.family.name), "auto"):
             with contextlib.suppress(ValueError):  # the model leaves such a call on `auto`, or will say why not
                 used.add((case.op, case.form, case.backend(requested, device)))

@@ -28,6 +28,7 @@ def compare(
     batch_size: Annotated[int, options.BATCH_SIZE] = 1,
     backend: Annotated[str, options.BACKEND] = "auto",
     recompute: Annotated[str, options.RECOMPUTE] = "cheap",
+    quantize: Annotated[str, options.QUANTIZE] = "none",
     precision: Annotated[str, options.PRECISION] = "auto",
     seed: Annotated[int, options.SEED] = 0,
     out: Annotated[Path | None, typer.Option(dir_okay=False, help="Append the rows to this file.")] = None,
@@ -44,7 +45,8 @@ def compare(
     check_count("seed", seed, 2**63 - 1, least=0)
     device, (height, width) = default_device(), options.parse_resolution(resolution)
     precision = resolve_precision(precision, device)
-    settings = {"backend": backend, "recompute": recompute, "precision": precision, "device_type": device.type}
+    settings = {"backend": backend, "recompute": recompute, "quantize": quantize}
+    settings |= {"precision": precision, "device_type": device.type}
     for name in [preset or "small"] if preset or device.type == "cpu" else PRESETS:
         setup = Setup(UDiTConfig.preset(name), (height, width), batch_size, batch_size, **settings)  # type: ignore[arg-type]
         if comparison.fits(setup, device):
@@ -68,5 +70,6 @@ def compare(
     shown = [row | {"speed": speed(row, rows[index // 2 * 2])} for index, row in enumerate(rows)]
     typer.echo(field_table(shown, _HEADINGS, aligned))
     typer.echo(f"reference: eager PyTorch, {reference['memory_format']}, its faster memory format here")
-    typer.echo(f"fused: {', '.join(map('='.join, fused['backends'].items()))}, recompute={recompute}")
+    chosen = fused["backends"] | {"recompute": recompute, "quantize": quantize}
+    typer.echo(f"fused: {', '.join(map('='.join, chosen.items()))}")
     typer.echo(f"step: the median of {steps}, with clipping and Adam; memory: activations, from the allocator")

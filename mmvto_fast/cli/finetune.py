@@ -36,6 +36,7 @@ def finetune(
     resolution: Annotated[str | None, options.RESOLUTION] = None,
     backend: Annotated[str, options.BACKEND] = "auto",
     recompute: Annotated[str, options.RECOMPUTE] = "cheap",
+    quantize: Annotated[str, options.QUANTIZE] = "none",
     precision: Annotated[str, options.PRECISION] = "auto",
 ) -> None:
     """Learn what the agnostic image hides of one person, such as their build, with the model frozen.
@@ -58,7 +59,7 @@ def finetune(
     size = options.parse_resolution(resolution) if resolution else None
     output = context.with_resource(claimed_file(out))
     pipeline = TryOnPipeline.from_pretrained(checkpoint.expanduser(), size, backend=backend, precision=precision)
-    pipeline.model.configure(recompute=recompute)
+    pipeline.model.configure(recompute=recompute, quantize=quantize)
     others = open_dataset(data, pipeline.resolution, split, check_files=False)
     check_on_first_use(pipeline.model, pipeline.resolution, 1, pipeline.precision, say)
 

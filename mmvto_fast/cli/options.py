@@ -50,6 +50,7 @@ BATCH_SIZE = typer.Option(min=1, help="Samples in one optimiser step, over all r
 MICRO_BATCH = typer.Option(min=1, help="Samples in one forward pass on one rank.")
 BACKEND = typer.Option(help=f"One of {', '.join(MODEL_BACKENDS)}.")
 RECOMPUTE = typer.Option(help=f"What the backward pass computes again to save memory: {', '.join(RECOMPUTE_LEVELS)}.")
+QUANTIZE = typer.Option(help="none, or saved to keep activations in 8 bits for the backward pass: half the memory.")
 PRECISION = typer.Option(help=f"One of {', '.join(PRECISIONS)}; auto is bf16 autocast where the hardware has bf16.")
 OPTIMIZER = typer.Option(help="adam, or adam8bit from torchao.")
 EMA = typer.Option(help="Where the weights' average lives: device, host or off.")

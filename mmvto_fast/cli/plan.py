@@ -25,6 +25,7 @@ def plan(
     garments: Annotated[int, typer.Option(min=0, max=3, help="Present in each sample.")] = 3,
     backend: Annotated[str, options.BACKEND] = "auto",
     recompute: Annotated[str | None, options.RECOMPUTE] = None,
+    quantize: Annotated[str | None, options.QUANTIZE] = None,
     precision: Annotated[str, typer.Option(help="bf16 autocast or fp32.")] = "bf16",
     optimizer: Annotated[str | None, options.OPTIMIZER] = None,
     ema: Annotated[str | None, options.EMA] = None,
@@ -45,6 +46,7 @@ def plan(
         "optimizer": optimizer,
         "ema": ema,
         "parallel": parallel,
+        "quantize": quantize,
     }
     chosen = {name: value for name, value in given.items() if value is not None}
     chosen |= {} if cuda_graphs is None else {"cuda_graphs": cuda_graphs}

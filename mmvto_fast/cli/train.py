@@ -48,6 +48,7 @@ def train(
     micro_batch: Annotated[int | None, options.MICRO_BATCH] = None,
     backend: Annotated[str | None, options.BACKEND] = None,
     recompute: Annotated[str | None, options.RECOMPUTE] = None,
+    quantize: Annotated[str | None, options.QUANTIZE] = None,
     precision: Annotated[str | None, options.PRECISION] = None,
     parallel: Annotated[str | None, options.PARALLEL] = None,
     memory: Annotated[str | None, options.MEMORY] = None,

@@ -148,9 +148,13 @@ class UDiT(Switchable):
             of a backend, which applies to the ops that have it.
         recompute: what the backward pass computes again instead of keeping: "none", "cheap", "block" or "max". The
             reference has no cheap level, and uses `torch.utils.checkpoint` for the last two.
+        quantize: "saved" keeps that in 8 bits. The prediction stays as it is, and the gradients move a little. The
+            reference is always exact.
     """
 
-    def __init__(self, config: UDiTConfig, backend: str = "auto", recompute: str = "cheap") -> None:
+    def __init__(
+        self, config: UDiTConfig, backend: str = "auto", recompute: str = "cheap", quantize: str = "none"
+    ) -> None:
         super().__init__()
         self.config = config
         self.trained_on: TrainedOn | None = None  # unknown, unless it is loaded from a run that recorded it
@@ -163,7 +167,7 @@ class UDiT(Switchable):
         self.image_encoder = Encoder(config, embedding_width=width)
         self.dit = DiT(config)
         self.decoder = Decoder(config)
-        self.configure(backend=backend, recompute=recompute)
+        self.configure(backend=backend, recompute=recompute, quantize=quantize)
 
     def forward(self, z_t: Tensor, t: Tensor, conditions: Conditions | Packed | Features) -> Tensor:
         """`z_t` is [B, 3, H, W], and `t` is fp32 [B], from 0 (clean) to 1 (pure noise)."""
@@ -231,7 +235,8 @@ class UDiT(Switchable):
         *,
         backend: str = "auto",
         recompute: str = "cheap",
+        quantize: str = "none",
         device: torch.device | str = "cpu",
     ) -> UDiT:
         """Load what `save_pretrained` or `mmvto-fast train` wrote."""
-        return storage.load_model(lambda config: cls(config, backend, recompute), folder, device)
+        return storage.load_model(lambda config: cls(config, backend, recompute, quantize), folder, device)

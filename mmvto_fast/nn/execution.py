@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mmvto_fast.ops import BACKENDS
 from mmvto_fast.ops.attention import cuda
+from mmvto_fast.ops.quantize.api import check_quantize
 from mmvto_fast.ops.torch_internals import CONV_METHOD, runs_more_than_forward
 
 MODEL_BACKENDS = ("auto", *dict.fromkeys(name for names in BACKENDS.values() for name in names))
@@ -24,12 +25,14 @@ RECOMPUTE_LEVELS = ("none", "cheap", "block", "max")
 class Execution:
     backend: str = "auto"
     recompute: str = "cheap"
+    quantize: str = "none"
 
     def __post_init__(self) -> None:
         if self.backend not in MODEL_BACKENDS:
             raise ValueError(f"backend must be one of {', '.join(MODEL_BACKENDS)}, got {self.backend!r}")
         if self.recompute not in RECOMPUTE_LEVELS:
             raise ValueError(f"recompute must be one of {', '.join(RECOMPUTE_LEVELS)}, got {self.recompute!r}")
+        check_quantize(self.quantize)
 
     @property
     def is_fused(self) -> bool:
@@ -103,12 +106,12 @@ class Switchable(nn.Module):
             inherited = [entry for base in cls.__bases__ for entry in _STOOD_IN_FOR.get(base, ())]
             _STOOD_IN_FOR[cls] = [(cls, "forward", cls.forward), *inherited]
 
-    def configure(self, *, backend: str | None = None, recompute: str | None = None) -> None:
-        """Change the backend or the recompute level of this module and of all inside it."""
-        current = self.execution
-        execution = Execution(
-            current.backend if backend is None else backend, current.recompute if recompute is None else recompute
-        )
+    def configure(
+        self, *, backend: str | None = None, recompute: str | None = None, quantize: str | None = None
+    ) -> None:
+        """Change the backend, the recompute level or the quantisation of this module and of all inside it."""
+        given = {"backend": backend, "recompute": recompute, "quantize": quantize}
+        execution = replace(self.execution, **{name: value for name, value in given.items() if value is not None})
         for module in self.modules():
             if isinstance(module, Switchable):
                 module.execution = execution

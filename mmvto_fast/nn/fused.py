@@ -21,6 +21,7 @@ from mmvto_fast.ops.conv.passes import select_conv
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import distinct
 from mmvto_fast.ops.norm.api import NORM, FiLMGroupNorm, Norm, NormParameters, checked_parameters
+from mmvto_fast.ops.quantize.api import select_quantizer
 from mmvto_fast.ops.tensors import check_tensor, compute_dtype, is_ordinary
 from mmvto_fast.ops.tokens.api import TOKENS, AdaLNLinear, GeluLinear, SplitHeads
 
@@ -62,7 +63,10 @@ def conv_for(layer: Any, x: Tensor, execution: Execution) -> Conv | None:
         return None
     dtype = compute_dtype(weight)
     backend = select_conv(execution.backend_for("conv"), x, form, weight.shape[:2], dtype, insists=False)
-    return None if backend == "reference" else Conv(form, dtype, backend, keeps_operands=execution.recompute == "none")
+    if backend == "reference":
+        return None
+    quantizer = None if execution.quantize == "none" else select_quantizer(execution.backend, x)
+    return Conv(form, dtype, backend, keeps_operands=execution.recompute == "none", quantizer=quantizer)
 
 
 def norm_for(layer: Any, x: Tensor, execution: Execution, kind: type[nn.Module] = nn.GroupNorm) -> Norm | None:

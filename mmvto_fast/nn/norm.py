@@ -68,6 +68,7 @@ class NormConv(Switchable):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        quantize: str = "none",
         backend: str = "auto",
     ) -> None:
         super().__init__()
@@ -76,7 +77,7 @@ class NormConv(Switchable):
         self.norm = nn.GroupNorm(num_groups, in_channels, eps, device=device, dtype=dtype)
         padding = kernel_size // 2
         self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, 1, padding, bias=bias, device=device, dtype=dtype)
-        self.execution = Execution(backend)
+        self.execution = Execution(backend, quantize=quantize)
 
     def forward(
         self, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, *, residual: Tensor | None = None
@@ -86,6 +87,7 @@ class NormConv(Switchable):
         settings = conv_for(conv, x, execution)
         if settings is not None and settings.form in ("3x3", "1x1") and norm_for(norm, x, execution) is not None:
             operands = x, norm.num_groups, conv.weight, conv.bias, norm.weight, norm.bias, scale, shift
-            return norm_conv(*operands, residual=residual, eps=norm.eps, backend=execution.backend_for("conv"))
+            backend = execution.backend_for("conv")
+            return norm_conv(*operands, residual=residual, eps=norm.eps, quantize=execution.quantize, backend=backend)
         y = conv(film_silu_formula(norm(x), scale, shift))
         return y if residual is None else y + residual

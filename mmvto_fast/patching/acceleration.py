@@ -21,7 +21,7 @@ _log = logging.getLogger("mmvto_fast.accelerate")
 _OWN_FORWARD = logging.INFO, "skipped, as `forward` is replaced on the instance"
 
 
-def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None) -> Model:
+def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None, quantize: str | None = None) -> Model:
     """Change `model` in place to run on fused kernels, and return it. A second call is harmless.
 
     A reference `UDiT` switches to the fused path, and each `nn.GroupNorm` runs on `film_group_norm`. In `nn.Sequential`
@@ -31,17 +31,22 @@ def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None) ->
     Args:
         backend: for every fused module; "reference" brings back plain PyTorch. By default, "auto" takes the place of
             "reference", and any other backend that a module was given is kept.
+        quantize: "saved" keeps the fused convs' inputs in 8 bits for the backward pass, and "none" exactly. By
+            default each module keeps its setting.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, such as a pipeline's unet or vae, got {type(model).__name__}"
         )
-    if backend is not None:
-        Execution(backend)  # refuses an unknown name before anything has changed
+    # Refuses an unknown name before anything has changed.
+    Execution("auto" if backend is None else backend, quantize="none" if quantize is None else quantize)
     names = {module: name or "the model" for name, module in model.named_modules()}
     outcomes: dict[_Outcome, list[str]] = defaultdict(list)
     for module, outcome in (*_swap_norms(names), *_fuse_patterns(names), *_switch(model, backend)):
         outcomes[outcome].append(names[module])
+    for module in names:
+        if quantize is not None and isinstance(module, Switchable):
+            module.execution = replace(module.execution, quantize=quantize)
     for (level, action), found in outcomes.items():
         _log.log(level, "%s (%d): %s", action, len(found), ", ".join(found))
     if not outcomes:

@@ -94,7 +94,7 @@ def compare(setup: Setup, steps: int, seed: int, device: torch.device, name: str
     def started(garments: int, backend: str, recompute: str, memory_format: str) -> TrainingStep:
         torch.manual_seed(seed)
         with device:
-            model = UDiT(setup.config, backend, recompute)
+            model = UDiT(setup.config, backend, recompute, setup.quantize)
         randomize(model, seed)
         model.to(memory_format=MEMORY_FORMATS[memory_format])
         step = TrainingStep(model, batches[garments], setup.precision, seed)
@@ -110,7 +110,16 @@ def compare(setup: Setup, steps: int, seed: int, device: torch.device, name: str
         names = {"op": "compare", "case": f"{name}, {garments} garments", "passes": "one step", "garments": garments}
         for step, own in (
             (reference, {"contender": "eager", "model": "reference", "memory_format": faster_format}),
-            (fused, {"contender": "ours", "model": "fused", "recompute": setup.recompute, **gaps}),
+            (
+                fused,
+                {
+                    "contender": "ours" if setup.quantize == "none" else f"ours, {setup.quantize}",
+                    "model": "fused",
+                    "recompute": setup.recompute,
+                    "quantize": setup.quantize,
+                    **gaps,
+                },
+            ),
         ):
             measured = summary([times[step] for times in rounds]) | measure_pass(step.loss, device).facts()
             yield stamped(names | own | measured | {"backends": step.backends}, device)

@@ -65,7 +65,7 @@ class Learner:
     def __init__(self, config: UDiTConfig, recipe: Recipe, ranks: Ranks, initial_weights: str | None) -> None:
         self._recipe, self._ranks = recipe, ranks
         torch.manual_seed(draws.hashed(recipe.seed, "weights"))
-        self.udit = UDiT(config, recipe.backend, recipe.recompute)
+        self.udit = UDiT(config, recipe.backend, recipe.recompute, recipe.quantize)
         if initial_weights is not None:
             self.udit.load_state_dict(storage.read_weights(initial_weights, self.udit.state_dict(), "cpu"))
         self._graphed = None

@@ -41,4 +41,6 @@ def _remedies(recipe: Recipe, stage: Stage, ranks: Ranks) -> Iterator[str]:
             yield "--ema host"
         if recipe.optimizer == "adam":
             yield "--optimizer adam8bit"
+    if recipe.quantize == "none":
+        yield "--quantize saved"
     yield "a smaller --preset or --resolution"

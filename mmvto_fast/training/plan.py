@@ -16,6 +16,7 @@ from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
+from mmvto_fast.ops.quantize.api import QUANTIZE_MODES
 from mmvto_fast.training.graphed import garment_multiple
 from mmvto_fast.training.optimizer import OPTIMIZERS
 from mmvto_fast.training.parallel import PARALLEL_MODES, shard_units
@@ -37,6 +38,7 @@ _QUANTIZED_BLOCK, _LEAST_QUANTIZED = 256, 4096
 # next unit's weights are on their way.
 _GATHERED_COPIES = 5
 _MOST_COUNTED_SAMPLES = 16  # at the `max` level, counting takes time for each
+_RECIPE_SETTINGS = "batch_size", "backend", "recompute", "quantize", "optimizer", "ema", "parallel", "cuda_graphs"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Setup:
     garments: int = len(GARMENT_KINDS)
     backend: str = "auto"
     recompute: str = "cheap"
+    quantize: str = "none"
     precision: str = "bf16"
     optimizer: str = "adam"
     ema: str = "device"
@@ -63,7 +66,7 @@ class Setup:
         self.config.check_resolution(*self.resolution)
         for name in ("ranks", "ranks_per_node"):
             check_count(name, getattr(self, name), MAX_BATCH)
-        for name in ("batch_size", "micro_batch", "backend", "recompute", "precision", "optimizer", "ema", "parallel"):
+        for name in ("micro_batch", "precision", *_RECIPE_SETTINGS):
             check_setting(name, getattr(self, name))
         if self.batch_size % self.ranks:
             raise ValueError(f"the batch size must be a multiple of the {self.ranks} ranks, got {self.batch_size}")
@@ -73,11 +76,15 @@ class Setup:
         return self.batch_size // self.ranks
 
     @property
+    def approximations(self) -> int:
+        return (self.optimizer != "adam") + (self.quantize != "none")
+
+    @property
     def replays_graphs(self) -> bool:
         return self.cuda_graphs and self.device_type == "cuda" and (self.parallel == "ddp" or self.ranks == 1)
 
     def count(self, samples: int) -> PassCount:
-        settings = self.backend, self.recompute, self.precision, self.device_type
+        settings = self.backend, self.recompute, self.precision, self.device_type, self.quantize
         return count_pass(self.config, self.resolution, (self.garments,) * samples, *settings)
 
 
@@ -134,15 +141,17 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
     """The fastest settings that need at most `budget` bytes, changing none that is named in `fixed`.
 
     Recomputation is paid for every sample, and sharding or an EMA on the host less often, so those are tried before a
-    higher level. Without CUDA graphs the host sets the pace, which costs more than any level. 8-bit Adam changes the
-    result, so it comes last. A micro-batch too small to fill a card is worse than a higher level.
+    higher level. Without CUDA graphs the host sets the pace, which costs more than any level. 8-bit Adam and 8-bit
+    activations change the result, so one of them comes after all else, and both last. A micro-batch too small to fill a
+    card is worse than a higher level.
     """
     choices = {
-        "optimizer": OPTIMIZERS,
         "cuda_graphs": (True, False) if setup.cuda_graphs and setup.device_type == "cuda" else (setup.cuda_graphs,),
         "recompute": RECOMPUTE_LEVELS,
         "parallel": PARALLEL_MODES if setup.ranks > 1 else PARALLEL_MODES[:1],
         "ema": ("off",) if setup.ema == "off" else ("device", "host"),
+        "quantize": QUANTIZE_MODES,
+        "optimizer": OPTIMIZERS,
     }
     values: list[Sequence[Any]] = [
         (getattr(setup, name),) if name in fixed else options for name, options in choices.items()
@@ -153,9 +162,9 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
         raise ValueError("fsdp divides the optimiser's state and the EMA itself: use --optimizer adam --ema device")
     filling = min(setup.samples_per_rank, default_micro_batch(setup.resolution))
     sizes = [min(setup.micro_batch, setup.samples_per_rank)] if "micro_batch" in fixed else [filling, 1]
-    for optimizer, size in itertools.product(OPTIMIZERS, sizes):
+    for approximations, size in itertools.product(range(3), sizes):
         for candidate in candidates:
-            if candidate.optimizer == optimizer and _needed(candidate, size) <= budget:
+            if candidate.approximations == approximations and _needed(candidate, size) <= budget:
                 return (
                     candidate
                     if "micro_batch" in fixed
@@ -170,7 +179,6 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
 
 def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]) -> Recipe:
     """`fit` for the recipe's largest stage and three garments, then the micro-batch of each stage."""
-    names = "batch_size", "backend", "recompute", "optimizer", "ema", "parallel", "cuda_graphs"
     largest = max(recipe.stages, key=lambda stage: stage.height * stage.width)
     setup = Setup(
         model_config(recipe.preset, recipe.checkpoint),
@@ -180,7 +188,7 @@ def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]
         ranks_per_node=ranks.per_node,
         precision=resolve_precision(recipe.precision, ranks.device),
         device_type=ranks.device.type,
-        **{name: getattr(recipe, name) for name in names},
+        **{name: getattr(recipe, name) for name in _RECIPE_SETTINGS},
     )
     if ranks.device.type == "cpu" and recipe.ema != "off":  # the host is the device, so moving the EMA frees nothing
         setup, fixed = replace(setup, ema="device"), {*fixed, "ema"}
@@ -191,7 +199,7 @@ def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]
             replace(stage, micro_batch=_micro_batch(replace(setup, resolution=stage.resolution), budget))
             for stage in stages
         )
-    return replace(recipe, stages=stages, **{name: getattr(setup, name) for name in names})
+    return replace(recipe, stages=stages, **{name: getattr(setup, name) for name in _RECIPE_SETTINGS})
 
 
 def _needed(setup: Setup, samples: int) -> int:

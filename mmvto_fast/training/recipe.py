@@ -11,6 +11,7 @@ from mmvto_fast.formats import brief
 from mmvto_fast.model.config import MAX_SIDE, PRESETS
 from mmvto_fast.model.precision import PRECISIONS
 from mmvto_fast.nn.execution import MODEL_BACKENDS, RECOMPUTE_LEVELS
+from mmvto_fast.ops.quantize.api import QUANTIZE_MODES
 from mmvto_fast.training.ema import EMA_PLACES
 from mmvto_fast.training.optimizer import OPTIMIZERS
 from mmvto_fast.training.parallel import PARALLEL_MODES
@@ -61,6 +62,7 @@ class Recipe:
     condition_dropout: float = 0.1
     layout_dropout: float = 0.2
     optimizer: str = "adam"
+    quantize: str = "none"
     learning_rate: float
     warmup_steps: int
     warmup_each_stage: bool = False
@@ -144,6 +146,7 @@ _RULES: dict[str, _Rule] = {
     "ema": _one_of(EMA_PLACES),
     "backend": _one_of(MODEL_BACKENDS),
     "recompute": _one_of(RECOMPUTE_LEVELS),
+    "quantize": _one_of(QUANTIZE_MODES),
     "precision": _one_of(PRECISIONS),
     "parallel": _one_of(PARALLEL_MODES),
     "ema_decay": _number("from 0 to under 1", lambda value: 0 <= value < 1),

@@ -108,6 +108,8 @@ class Run:
             f"{stage.width}; batch {self.recipe.batch_size} (ranks {self.ranks.count}, micro-batch "
             f"{len(micro_batches[0])}); {self.precision} on {self.ranks.device.type}; "
             + ", ".join(f"{family} on {backend}" for family, backend in backends.items())
+            + "; activations saved in 8 bits" * (self.recipe.quantize == "saved")
+            + "; 8-bit Adam" * (self.recipe.optimizer == "adam8bit")
         )
 
     def start_update(self, is_sound: Tensor, report: Tensor) -> Tensor:

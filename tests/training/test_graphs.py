@@ -41,10 +41,10 @@ def flat_gradient(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
-def assert_steps_as_plain_launches_do(passes, model, steps, precision="fp32"):
-    limit = 1e-5 if precision == "fp32" else 2e-2
+def assert_steps_as_plain_launches_do(passes, model, steps, precision="fp32", limit=None):
+    limit = limit or (1e-5 if precision == "fp32" else 2e-2)
     optimizer, twin = make_optimizer(model.parameters(), "adam", 1e-3), random_model(config=model.config)
-    twin.configure(recompute=model.execution.recompute)
+    twin.configure(recompute=model.execution.recompute, quantize=model.execution.quantize)
     for number, outfits in enumerate(steps):
         twin.load_state_dict(model.state_dict())
         batches = [micro_batch(counts, 2 * number + index) for index, counts in enumerate(outfits)]
@@ -66,6 +66,16 @@ def test_one_sample_replays_on_other_pictures_kinds_and_weights(backend, recompu
     passes = GraphedPasses(model, "v", "fp32", pytest.fail)
     assert_steps_as_plain_launches_do(passes, model, [[(2,), (0,)], [(2,), (2,), (0,)], [(2,)]])
     assert passes.graph_count == (1 if backend == "reference" else 2)
+
+
+def test_activations_in_8_bits_are_rounded_anew_in_each_replay():
+    model = random_model()
+    model.configure(quantize="saved")
+    passes = GraphedPasses(model, "v", "fp32", pytest.fail)
+    assert_steps_as_plain_launches_do(
+        passes, model, [[(2,)], [(2,)], [(2,)]], limit=1e-3
+    )  # a code may round either way
+    assert passes.graph_count == 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

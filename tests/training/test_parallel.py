@@ -151,3 +151,15 @@ def test_a_deterministic_run_resumes_bit_for_bit_on_a_gpu(tmp_path, out, mode):
     Launch(out, *flags, "--stop-at", 3, **ranks).finish()
     Launch(out, "--resume", **ranks).finish()
     assert_same_run(out, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_activations_in_8_bits_resume_bit_for_bit_and_follow_the_exact_run(out, recipe, unbroken, mode):
+    flags, straight = (*recipe, "--quantize", "saved", "--parallel", mode), out.with_name("straight")
+    assert "activations saved in 8 bits" in Launch(straight, *flags, ranks=2).finish()
+    Launch(out, *flags, "--stop-at", 2, ranks=2).finish()
+    Launch(out, "--resume", ranks=2).finish()
+    assert_same_run(out, straight)
+    losses, exact = ([row["loss"] for row in rows(run) if "loss" in row] for run in (out, unbroken))
+    assert losses != pytest.approx(exact, rel=1e-6)
+    assert losses == pytest.approx(exact, rel=1e-2)

@@ -8,6 +8,7 @@ from mmvto_fast.bench.case import OpCase
 from mmvto_fast.bench.cases.attention import ConcatCase, GarmentCase
 from mmvto_fast.bench.cases.conv import ConvCase, NormConvCase
 from mmvto_fast.bench.cases.norm import NormCase
+from mmvto_fast.bench.cases.quantize import RoundTripCase
 from mmvto_fast.bench.cases.tokens import AdaLNCase, GeluCase, HeadNormCase
 from mmvto_fast.model.config import UDiTConfig
 
@@ -24,7 +25,11 @@ def model_cases(config: UDiTConfig, resolution: tuple[int, int], dtype: torch.dt
     for level in sorted({0, (last + 1) // 2, last}):
         shape = (batch, config.widths[level], height >> level, width >> level)
         groups, forms = min(32, shape[1] // 4), ["1x1", *["down"] * (level < last), *["up"] * (level > 0)]
-        cases += [NormCase(shape, dtype, groups=groups), NormConvCase(shape, dtype, groups=groups)]
+        cases += [
+            NormCase(shape, dtype, groups=groups),
+            NormConvCase(shape, dtype, groups=groups),
+            RoundTripCase(shape, dtype),
+        ]
         cases += [ConvCase(shape, dtype, form) for form in forms]
     cases += [ConvCase(tokens, dtype, "linear"), AdaLNCase(tokens, dtype), GeluCase(tokens, dtype)]
     attention = GarmentCase(heads, dtype, packed=True), ConcatCase(heads, dtype, joined=True), ConcatCase(heads, dtype)

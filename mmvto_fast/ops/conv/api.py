@@ -12,6 +12,7 @@ from mmvto_fast.ops.conv.reference import conv_formula
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import distinct, first_derivative_only, inputs_of
 from mmvto_fast.ops.norm.api import NORM, Norm, NormParameters, checked_parameters, film_group_norm
+from mmvto_fast.ops.quantize.api import check_quantize, select_quantizer
 from mmvto_fast.ops.tensors import check_tensor, compute_dtype, dtype_name, is_channels_last, map_format
 
 
@@ -27,6 +28,7 @@ def norm_conv(
     *,
     residual: Tensor | None = None,
     eps: float = 1e-5,
+    quantize: str = "none",
     backend: str = "auto",
 ) -> Tensor:
     """`conv2d(film_group_norm(x, num_groups, weight, bias, scale, shift), conv_weight, conv_bias, padding="same")`,
@@ -39,8 +41,10 @@ def norm_conv(
         conv_weight, conv_bias: [C_out, C, 3, 3] or [C_out, C, 1, 1], and [C_out].
         weight, bias, scale, shift: the norm's, as `film_group_norm` takes them.
         residual: [N, C_out, H, W]. The result has the wider of its dtype and the conv's.
+        quantize: "saved" keeps x in 8 bits, which leaves the result as it is and moves the gradients a little.
         backend: "auto", "reference", "library", "triton", "cuda" or "cpu". "library" leaves the norm on "auto".
     """
+    check_quantize(quantize)
     check_tensor("x", x, ("N", "C", "H", "W"))
     samples, channels, height, width = x.shape
     check_tensor("conv_weight", conv_weight, ("C_out", channels, "k", "k"), device=x.device)
@@ -62,6 +66,8 @@ def norm_conv(
         y = conv_formula(form, activated, conv_weight, None if conv_bias is None else conv_bias.to(dtype), residual)
     else:
         conv = Conv(form, dtype, conv_backend, norm_backend, channels_last=channels_last or conv_backend != "library")
+        if quantize != "none":
+            conv = conv._replace(quantizer=select_quantizer(backend, x))
         x = x.contiguous(memory_format=map_format(conv.channels_last))
         operands = distinct((x, None, *parameters, conv_weight, conv_bias, residual))
         y = NormConv.apply(*operands, Norm(num_groups, eps, norm_backend), conv)
@@ -89,14 +95,16 @@ class NormConv(torch.autograd.Function):
     ) -> Tensor:
         parameters = NormParameters(weight, bias, scale, shift, pre_bias)
         y, _, kept = NormThenConv(norm, parameters, conv, conv_weight).forward(x, moments, conv_bias, residual)
-        ctx.save_for_backward(x, conv_weight, *kept, *parameters)
+        passes.save_for_backward(
+            ctx, conv, (x, kept.activated), kept.coefficients, kept.prepared, conv_weight, *parameters
+        )
         ctx.norm, ctx.conv = norm, conv
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Any, ...]:
         first_derivative_only("norm_conv")
-        x, conv_weight, coefficients, activated, prepared, *parameters = ctx.saved_tensors
+        x, activated, coefficients, prepared, conv_weight, *parameters = passes.saved_tensors(ctx)
         needs, operand = _NormConvInputs(*ctx.needs_input_grad), passes.as_operand(ctx.conv, grad_y)
         grad_x, grads, grad_conv_weight = NormThenConv(
             ctx.norm, NormParameters(*parameters), ctx.conv, conv_weight
@@ -124,7 +132,8 @@ class Convolution(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         x = x.to(conv.dtype) if conv.keeps_operands else x
         y, moments, prepared = passes.convolve(conv, x, weight, bias, residual, wants_moments=conv.form != "linear")
-        ctx.save_for_backward(x, weight, prepared)
+        # A plain linear layer reads what attention keeps anyway, or what several layers share.
+        passes.save_for_backward(ctx, None if conv.form == "linear" else conv, (x,), weight, prepared)
         ctx.conv = conv
         return y, passes.without_gradient(ctx, moments)
 
@@ -133,7 +142,7 @@ class Convolution(torch.autograd.Function):
         first_derivative_only("the fused model")
         if grad_y is None:
             return (None,) * 5
-        (x, weight, prepared), conv = ctx.saved_tensors, ctx.conv
+        (x, weight, prepared), conv = passes.saved_tensors(ctx), ctx.conv
         needs_x, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
         operand = passes.as_operand(conv, grad_y)
         grad_x = passes.input_gradient(conv, operand, weight, prepared) if needs_x else None

@@ -100,11 +100,11 @@ class ResBlock(torch.autograd.Function):
         hidden, hidden_moments, kept1 = first.forward(x, moments, wants_moments=True)
         residual = x if block.shortcut is None else passes.convolve(block.shortcut, x, shortcut_weight)[0]
         y, y_moments, kept2 = second.forward(hidden, hidden_moments, y_bias, residual, wants_moments=True)
-        ctx.save_for_backward(
-            x if block.stem is None else None, image, pose, stem_weight,
-            *((hidden, None, *kept1) if block.keeps_hidden else (None, moments, *Kept())),
-            *kept2, conv1_weight, conv2_weight, shortcut_weight,
-            norm1_weight, norm1_bias, x_bias, *norm2,
+        kept_hidden, moments, kept1 = (hidden, None, kept1) if block.keeps_hidden else (None, moments, Kept())
+        passes.save_for_backward(
+            ctx, block.conv1, (x if block.stem is None else None, kept_hidden, kept1.activated, kept2.activated),
+            image, pose, stem_weight, moments, kept1.coefficients, kept1.prepared, kept2.coefficients, kept2.prepared,
+            conv1_weight, conv2_weight, shortcut_weight, norm1_weight, norm1_bias, x_bias, *norm2,
         )  # fmt: skip
         ctx.block = block
         return y, passes.without_gradient(ctx, y_moments)
@@ -115,11 +115,10 @@ class ResBlock(torch.autograd.Function):
         if grad_y is None:
             return tuple(_Inputs())
         (
-            x, image, pose, stem_weight,
-            hidden, moments, coefficients1, activated1, prepared1,
-            coefficients2, activated2, prepared2, conv1_weight, conv2_weight, shortcut_weight,
-            norm1_weight, norm1_bias, x_bias, *norm2,
-        ) = ctx.saved_tensors  # fmt: skip
+            x, hidden, activated1, activated2,
+            image, pose, stem_weight, moments, coefficients1, prepared1, coefficients2, prepared2,
+            conv1_weight, conv2_weight, shortcut_weight, norm1_weight, norm1_bias, x_bias, *norm2,
+        ) = passes.saved_tensors(ctx)  # fmt: skip
         release_saved_tensors(ctx)
         block, needs = ctx.block, _Inputs(*ctx.needs_input_grad)
         norm1 = NormParameters(norm1_weight, norm1_bias, pre_bias=x_bias)

@@ -30,6 +30,7 @@ from mmvto_fast.ops.conv.settings import Conv, conv_flops
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, private_op
 from mmvto_fast.ops.norm.api import Norm, NormParameters, new_statistics, norm_forward, norm_gradients
+from mmvto_fast.ops.quantize.api import from_eight_bits, to_eight_bits
 from mmvto_fast.ops.tensors import check_tensor, conv_result_shape, map_format, unit_strides
 from mmvto_fast.ops.torch_internals import has_gradient_hooks
 
@@ -152,6 +153,30 @@ def convolve(
     x, prepared = x.to(conv.dtype) if coefficients is None else x, backend.prepare(conv, weight)
     y, moments = backend.forward(conv, x, coefficients, prepared, bias, residual, wants_moments)
     return y, moments, prepared if conv.keeps_operands else None
+
+
+def save_for_backward(ctx: Any, conv: Conv | None, large: Sequence[Tensor | None], *exact: Tensor | None) -> None:
+    """The `large` maps or tokens are kept in 8 bits if the conv has a quantizer. Nothing else may be keeping them."""
+    ctx.quantizer = conv.quantizer if conv is not None and any(ctx.needs_input_grad) else None
+    if ctx.quantizer is None:
+        ctx.save_for_backward(*large, *exact)
+        return
+    ctx.dtypes = [None if x is None else x.dtype for x in large]
+    codes, grids = zip(*((None, None) if x is None else to_eight_bits(x, ctx.quantizer) for x in large), strict=True)
+    ctx.save_for_backward(*codes, *grids, *exact)
+
+
+def saved_tensors(ctx: Any) -> Sequence[Any]:
+    """What `save_for_backward` was given, as one list."""
+    saved = ctx.saved_tensors
+    if ctx.quantizer is None:
+        return saved
+    count = len(ctx.dtypes)
+    large = [
+        None if codes is None else from_eight_bits(codes, grids, dtype, ctx.quantizer)
+        for codes, grids, dtype in zip(saved[:count], saved[count : 2 * count], ctx.dtypes, strict=True)
+    ]
+    return *large, *saved[2 * count :]
 
 
 def without_gradient(ctx: Any, moments: Tensor | None) -> Tensor | None:

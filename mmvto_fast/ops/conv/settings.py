@@ -21,6 +21,7 @@ class Conv(NamedTuple):
     norm_backend: str = "reference"  # of the norms beside it
     keeps_operands: bool = False  # for the backward pass, which otherwise rebuilds the input and casts the weight again
     channels_last: bool = True  # the format that a library convolves in; our kernels know only this one
+    quantizer: str | None = None  # the backend that keeps its inputs in 8 bits for the backward pass
 
 
 def conv_flops(x: Tensor, y: Tensor, weight: Tensor, form: str) -> int:

@@ -44,7 +44,9 @@ class AdaLNLinear(torch.autograd.Function):
         if linear is not None:
             normalized = y if linear.keeps_operands else None
             y, _, prepared = passes.convolve(linear, y, weight, bias)
-        ctx.save_for_backward(stream, branch, gate, scale, shift, appended, weight, normalized, prepared)
+        passes.save_for_backward(
+            ctx, linear, (stream, branch, normalized), gate, scale, shift, appended, weight, prepared
+        )
         ctx.set_materialize_grads(False)
         ctx.linear, ctx.backend = linear, backend
         return y, stream.view_as(stream)
@@ -52,7 +54,7 @@ class AdaLNLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor | None, grad_stream: Tensor | None) -> tuple[Any, ...]:
         first_derivative_only("the fused model")
-        stream, branch, gate, scale, shift, appended, weight, normalized, prepared = ctx.saved_tensors
+        stream, branch, normalized, gate, scale, shift, appended, weight, prepared = passes.saved_tensors(ctx)
         linear, needs, width = ctx.linear, _AdaLNInputs(*ctx.needs_input_grad), stream.shape[2]
         if grad_y is None:
             joined_width = width + (0 if appended is None else appended.shape[2])
@@ -91,14 +93,14 @@ class GeluLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, linear: Conv, backend: str) -> Tensor:
         activated, _ = gelu(x, None, True, backend)
         y, _, prepared = passes.convolve(linear, activated, weight, bias)
-        ctx.save_for_backward(x, weight, activated if linear.keeps_operands else None, prepared)
+        passes.save_for_backward(ctx, linear, (x, activated if linear.keeps_operands else None), weight, prepared)
         ctx.linear, ctx.backend = linear, backend
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("the fused model")
-        (x, weight, activated, prepared), linear = ctx.saved_tensors, ctx.linear
+        (x, activated, weight, prepared), linear = passes.saved_tensors(ctx), ctx.linear
         needs_x, needs_weight, needs_bias, _, _ = ctx.needs_input_grad
         grad_y, rebuild = passes.as_operand(linear, grad_y), needs_weight and activated is None
         grad = passes.input_gradient(linear, grad_y, weight, prepared) if needs_x else None

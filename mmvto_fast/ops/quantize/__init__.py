@@ -1,0 +1,1 @@
+"""Keeping what the backward pass needs in 8 bits."""
