@@ -85,6 +85,7 @@ def test_a_constant_map_comes_back_exactly(backend, memory_format, value):
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
 @pytest.mark.parametrize("pixel", [0, 100, 299])
 @pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
 def test_inf_and_nan_never_become_finite(backend, memory_format, value, pixel, channels):
     x = torch.randn(1, channels, 300, 1)
     x[0, 1, pixel] = value
