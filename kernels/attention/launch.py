@@ -73,7 +73,7 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, grads
         leading = _addressed(grad_q), row_terms, _addressed(grad_out), _addressed(out), lse
         _launch_over_queries(attention_query_gradient_kernel, "query_gradient", problem, *leading)
         if grad_k.numel():
-            _launch_over_keys(problem, grad_out, row_terms, grad_k, grad_v)
+            _launch_over_keys(problem, problem.tiles("key_gradient"), grad_out, row_terms, grad_k, grad_v)
         if grads_cond and grads_cond[0].numel():
             _cond_gradients(problem, grad_out, row_terms, grads_cond)
 
@@ -107,6 +107,7 @@ def _launch_over_queries(kernel: Any, name: Kernel, problem: Problem, *leading: 
 
 def _launch_over_keys(
     problem: Problem,
+    tiles: Tiles,
     grad_out: Tensor,
     row_terms: Tensor,
     grad_k: Tensor,
@@ -115,7 +116,6 @@ def _launch_over_keys(
 ) -> None:
     q, k, v, _, _, selection, scale, _ = problem
     _, queries, heads, _ = q.shape
-    tiles = problem.tiles("key_gradient")
     present, bounds, readers = selection, None, None
     if selection is not None and problem.packed:
         present = None
@@ -155,13 +155,14 @@ def _cond_gradients(problem: Problem, grad_out: Tensor, row_terms: Tensor, grads
     assert v_cond is not None
     batch, tokens, heads, _ = k_cond.shape
     tiles = problem.tiles("key_gradient")
+    tiles = tiles._replace(streamed=min(tiles.streamed, _LARGEST_MASKED_TILE))  # a split's bounds take registers too
     query_tiles = _tile_count(q.shape[1], tiles.streamed)
     wanted_splits = max(1, multiprocessors(q.device) // (batch * heads * _tile_count(tokens, tiles.owned)))
     tiles_per_split = _tile_count(query_tiles, wanted_splits)
     k, v = (x.unsqueeze(1).expand(-1, _tile_count(query_tiles, tiles_per_split), -1, -1, -1) for x in (k_cond, v_cond))
     partials = row_terms.new_empty((2, *k.shape))
     split = problem._replace(k=k, v=v)
-    _launch_over_keys(split, grad_out, row_terms, partials[0], partials[1], tiles_per_split * tiles.streamed)
+    _launch_over_keys(split, tiles, grad_out, row_terms, partials[0], partials[1], tiles_per_split * tiles.streamed)
     for grad, total in zip(grads, partials.sum(2), strict=True):
         grad.copy_(total)
 

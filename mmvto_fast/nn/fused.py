@@ -246,7 +246,10 @@ def dit_block(block: DiTBlock, x: Tokens, context: Context) -> Tokens:
 
 
 def dit_block_forward(block: DiTBlock, x: Tensor, context: Context) -> Tensor | None:
-    return dit_block(block, Tokens(x), context).summed() if is_ordinary(x) else None
+    if not is_ordinary(x):
+        return None
+    check_tensor("x", x, ("B", "L", block.width))  # torch 2.11 cannot compile a Function that first fixes a size
+    return dit_block(block, Tokens(x), context).summed()
 
 
 def _gelu_linear(layer: Any, x: Tensor, execution: Execution) -> Tensor:

@@ -66,7 +66,7 @@ class Setup:
         self.config.check_resolution(*self.resolution)
         for name in ("ranks", "ranks_per_node"):
             check_count(name, getattr(self, name), MAX_BATCH)
-        for name in ("micro_batch", "precision", *_RECIPE_SETTINGS):
+        for name in (*_RECIPE_SETTINGS, "micro_batch", "precision"):
             check_setting(name, getattr(self, name))
         if self.batch_size % self.ranks:
             raise ValueError(f"the batch size must be a multiple of the {self.ranks} ranks, got {self.batch_size}")
