@@ -131,7 +131,7 @@ class TestAttention:
         assert forward.bank_conflicts > 10 * forward.shared_accesses
 
 
-MAPS, WEIGHTS, WRONG = "cuda_maps.cu", "cuda_weight_gradient.cu", "error .*, limit|deadlock|changed"
+MAPS, WEIGHTS, WRONG = "cuda_maps.cu", "cuda_weight_gradient.cu", "error .*, limit|deadlock|changed|more arrivals"
 CONV_FAULTS = {
     "no wait for the weights": (MAPS, "shared.weight_landed[tap].wait(warpgroup);", ""),
     "no turns": (MAPS, "  sync_named(kTurnBarrier + warpgroup,", "  arrive_named(kTurnBarrier + warpgroup,"),
