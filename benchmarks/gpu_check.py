@@ -79,7 +79,12 @@ STAGES: dict[str, list[Step]] = {
     "kernel-tests": [
         _BUILD,
         _tests("norm", 100, "tests/ops -k '(norm or token or quantize) and not conv and not cpu'", "test_norm_add"),
-        _tests("conv", 100, "tests/ops tests/cuda/test_conv_kernels.py -k 'conv and not cpu'", "test_the_stems"),
+        _tests(
+            "conv",
+            100,
+            "tests/ops tests/cuda/test_conv_kernels.py -k 'conv and not cpu and not int8'",
+            "test_the_stems",
+        ),
         _tests(
             "attention",
             200,
@@ -104,6 +109,12 @@ STAGES: dict[str, list[Step]] = {
         _BUILD,
         *_benchmarks("recompute", (90, 90), _STEP.format("ours or eager"), workers=1),
         *_benchmarks("sampling", (60, 60), "benchmarks/test_sampling.py -k 'not compile'", workers=2),
+    ],
+    "8-bit": [
+        _BUILD,
+        _tests("8-bit", 100, "tests/ops tests/model -k '(int8 or 8_bits) and not cpu'", "test_which_layers"),
+        *_benchmarks("int8-conv", (50, 40), "benchmarks/test_conv.py -k 'norm_conv and (ours-all or eager)'"),
+        *_benchmarks("int8-step", (120, 80), _STEP.format("cheap or saved or ours-all or eager"), workers=1),
     ],
     "tune": [_BUILD, (Part("tune", 400, f"-m mmvto_fast doctor --tune --json --out {{out}}/{TABLE_FILE}", _TINY),)],
     "sanitizers": [

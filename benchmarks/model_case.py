@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.suite import DEVICE, DTYPE, ON_GPU, PRECISION
-from mmvto_fast.bench.case import ORACLE, Case, Trial, UnavailableError
+from mmvto_fast.bench.case import ORACLE, Case, Trial, UnavailableError, quantize_mode
 from mmvto_fast.bench.check import run_passes
 from mmvto_fast.bench.memory import measure_pass
 from mmvto_fast.bench.rows import is_ours
@@ -51,7 +51,7 @@ class ModelCase(Case):
                 model = copy.deepcopy(model).double()
             if isinstance(model, Switchable):
                 model.configure(backend="auto" if is_ours(contender) else "reference", recompute=_level(contender))
-                model.configure(quantize="saved" if contender.endswith("saved") else "none")
+                model.configure(quantize=quantize_mode(contender))
             with _attention_for(contender):
                 call, results, facts, memory = self.run(model, contender, passes, MEMORY_FORMATS[name])
             call, memory = map(_attention_for(contender), (call, memory))

@@ -1,6 +1,6 @@
 """Runs a real second optimiser step, and prints its peak memory beside `plan`'s: `python -m benchmarks.peak_memory`.
 
-The step is bf16 autocast over fp32 weights, with two micro-batches of one three-garment sample and no EMA. The first
+The step is in bf16 autocast, with two micro-batches of one three-garment sample and no EMA. The first
 step only has to make Adam allocate, so it runs on small pictures. On a CPU the figure is the growth of the process's
 resident memory; on a GPU it is the allocator's peak.
 """
@@ -25,7 +25,7 @@ from mmvto_fast.cli import options
 from mmvto_fast.environment import default_device
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.model.synthetic import random_batch, randomize
-from mmvto_fast.training.optimizer import make_optimizer
+from mmvto_fast.training.optimizer import make_optimizer, weight_dtype
 from mmvto_fast.training.plan import GIB, Setup, plan_step
 from mmvto_fast.training.step import accumulate_gradients, update_if_finite
 
@@ -71,19 +71,20 @@ def main(
     resolution: options.Resolution = "1024x512",
     recompute: Annotated[str, options.RECOMPUTE] = "block",
     optimizer: Annotated[str, options.OPTIMIZER] = "adam",
+    quantize: Annotated[str, options.QUANTIZE] = "none",
+    backend: Annotated[str, options.BACKEND] = "auto",
 ) -> None:
     device, config, size = default_device(), UDiTConfig.preset(preset), options.parse_resolution(resolution)
-    plan = plan_step(
-        Setup(config, size, 2, recompute=recompute, optimizer=optimizer, ema="off", device_type=device.type)
-    )
+    settings = {"backend": backend, "recompute": recompute, "quantize": quantize}
+    plan = plan_step(Setup(config, size, 2, **settings, optimizer=optimizer, ema="off", device_type=device.type))
     # Left alone, glibc keeps freed blocks of up to 32 MB, which would count as resident.
     ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD_OPTION, 2**18)
     before = _process_bytes("VmRSS")
     with device:
-        model = UDiT(config, recompute=recompute)
+        model = UDiT(config, **settings).to(weight_dtype(optimizer))
     randomize(model)
     adam = make_optimizer(model.parameters(), optimizer, 1e-5)
-    widened = resolve_precision("auto", device) == "fp32"
+    widened = resolve_precision("auto", device) == "fp32" and backend != "cpu"
 
     def step(size: tuple[int, int]) -> float:
         losses = [(0.5, partial(diffusion_loss, model, *random_batch([3], size, device))) for _ in range(2)]
@@ -95,7 +96,7 @@ def main(
     step((4 * config.stride, 2 * config.stride))
     start, loss = time.monotonic(), step(size)
     peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _process_bytes("VmHWM") - before
-    row = {"op": "peak memory", "preset": preset, "resolution": resolution, "recompute": recompute}
+    row = {"op": "peak memory", "preset": preset, "resolution": resolution, **settings}
     row |= {"optimizer": optimizer, "measured_gib": peak / GIB, "planned_gib": plan.peak / GIB, "loss": loss}
     print(json.dumps(stamped(row | {"elapsed": round(time.monotonic() - start), "matmuls_in_fp32": widened}, device)))
 

@@ -67,4 +67,22 @@ def memory_plot(rows: Iterable[Row]) -> Figure | None:
     return figure
 
 
-PLOTS = {"speed": speed_plot, "memory": memory_plot}
+def loss_plot(rows: Iterable[Row]) -> Figure | None:
+    """A panel for each case, with each run's held-out loss."""
+    runs = [row for row in rows if "curve" in row]
+    if not (cases := list(dict.fromkeys(row["case"] for row in runs))):
+        return None
+    figure = Figure(figsize=(5.5 * len(cases), 3.5), dpi=_DPI, layout="constrained")
+    for case, axes in zip(cases, figure.subplots(1, len(cases), squeeze=False)[0], strict=True):
+        for row in (row for row in runs if row["case"] == case):
+            colour, line = _colour("eager" if row["quantize"] == "none" else "ours"), ("-", "--", ":")[row["seed"] % 3]
+            axes.plot(
+                *zip(*row["curve"], strict=True), line, color=colour, label=f"{row['quantize']}, seed {row['seed']}"
+            )
+        axes.set(title=case, xlabel="step", ylabel="held-out loss")
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize=8)
+    return figure
+
+
+PLOTS = {"speed": speed_plot, "memory": memory_plot, "loss": loss_plot}

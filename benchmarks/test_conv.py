@@ -14,23 +14,27 @@ from mmvto_fast.ops.tensors import DTYPE_CODES
 
 
 @functools.cache
-def peak_flops():
+def peak_flops(dtype):
     """A CPU's multiply-add loop that never leaves the registers, or a GPU's large matmul."""
     if not ON_GPU:
-        return max(C.matmul_peak_flops(DTYPE_CODES[DTYPE], torch.get_num_threads()) for _ in range(5))
-    square = torch.randn(8192, 8192, dtype=DTYPE, device=DEVICE)
-    return 2 * len(square) ** 3 / median_seconds(lambda: square @ square, DEVICE)
+        return max(C.matmul_peak_flops(DTYPE_CODES[dtype], torch.get_num_threads()) for _ in range(5))
+    square = (30 * torch.randn(8192, 8192, device=DEVICE)).to(dtype)
+    multiply = torch._int_mm if dtype == torch.int8 else torch.mm
+    return 2 * len(square) ** 3 / median_seconds(lambda: multiply(square, square.T), DEVICE)
 
 
 class AgainstPeak:
     def work(self, passes):
-        return super().work(passes) | {"peak_tflop_per_s": peak_flops() / 1e12}
+        dtype = torch.int8 if getattr(self, "quantize", "none") == "all" else DTYPE
+        return super().work(passes) | {"peak_tflop_per_s": peak_flops(dtype) / 1e12}
 
 
 class PassCase(AgainstPeak, ConvCase): ...
 
 
-class FusedCase(AgainstPeak, NormConvCase): ...
+class FusedCase(AgainstPeak, NormConvCase):
+    def contenders(self, device):
+        return [*super().contenders(device), "ours, all"]
 
 
 # On a CPU, one level for each width, at about 10 GFLOP.

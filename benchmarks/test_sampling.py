@@ -26,7 +26,7 @@ STEP, PICTURE = "one guided step", f"a picture, {SAMPLING.step_count} steps"
 @dataclass(frozen=True)
 class SamplingCase(ModelCase):
     op, our_formats = "sampling", ("channels-last",)
-    names = ("ours", *["ours, no graph"] * ON_GPU, "plain", "encoded once")
+    names = ("ours", "ours, all", *["ours, no graph"] * ON_GPU, "plain", "encoded once")
     names += ("encoded once, bf16 scores", "torch.compile, encoded once")
 
     preset: str
@@ -43,7 +43,7 @@ class SamplingCase(ModelCase):
 
     def pipeline(self, model, contender, memory_format):
         pipeline = TryOnPipeline(
-            model, self.resolution, precision=precision_for(contender), cuda_graphs=contender == "ours"
+            model, self.resolution, precision=precision_for(contender), cuda_graphs=contender in ("ours", "ours, all")
         )
         oracles = {"dtype": torch.float64} if model.garment_kinds.dtype == torch.float64 else {}
         compiled_for(contender, pipeline.model.to(**oracles, memory_format=memory_format))

@@ -21,7 +21,7 @@ from mmvto_fast.training.plan import Setup
 class StepCase(ModelCase):
     op, rounds = "training step", 5
     names = (
-        *("ours, cheap", "ours, none", "ours, block", "ours, max", "ours, saved", "ours, no graphs"),
+        *("ours, cheap", "ours, none", "ours, block", "ours, max", "ours, saved", "ours, all", "ours, no graphs"),
         *("eager", "eager, bf16 scores", "eager, checkpointed", "torch.compile", "torch.compile, checkpointed"),
         "torch.compile, graphs",
     )

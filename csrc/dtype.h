@@ -13,8 +13,8 @@
 
 namespace mmvto {
 
-// Numbered as FLOAT_DTYPES in mmvto_fast/ops/tensors.py.
-enum class DType : int { float32, bfloat16, float16 };
+// Numbered as DTYPE_CODES in mmvto_fast/ops/tensors.py. Only the operands of a CPU's conv can be int8.
+enum class DType : int { float32, bfloat16, float16, int8 };
 
 struct BFloat16 {
   uint16_t bits;

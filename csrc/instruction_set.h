@@ -6,7 +6,7 @@
 
 namespace mmvto {
 
-// Each has all of the one before.
+// Each has all of the one before. The last includes VNNI.
 enum class InstructionSet { baseline, avx2, avx512, avx512_bf16 };
 
 // The best, unless told otherwise.

@@ -1,8 +1,8 @@
 // The register-blocked matmul under the CPU's attention and convs.
 //
-// An operand is a matrix of 32-bit words, and a word holds `kDepth` consecutive terms of the sum: one float, or a pair
-// of bf16 for the instruction that multiplies and adds both at once. The sums are fp32 either way. `Terms` names the
-// kind of word, and so the operands' type.
+// An operand is a matrix of 32-bit words, and a word holds `kDepth` consecutive terms of the sum: one float, or as many
+// narrower numbers as one instruction multiplies and adds. The sums are fp32 or int32. `Terms` names the kind of word,
+// and so the operands' type.
 #pragma once
 
 #include "simd.h"
@@ -12,6 +12,7 @@ namespace {
 
 struct Singles {
   using Element = float;
+  using Sum = Register;
   static constexpr int kDepth = 1;
 
   static MMVTO_INLINE Register multiply_add(Register sum, float word, Register words) { return sum + word * words; }
@@ -26,6 +27,7 @@ struct Singles {
 #ifdef __AVX512BF16__
 struct Pairs {
   using Element = BFloat16;
+  using Sum = Register;
   static constexpr int kDepth = 2;
 
   static MMVTO_INLINE Register multiply_add(Register sum, float word, Register words) {
@@ -42,6 +44,50 @@ struct Pairs {
   }
 };
 #endif
+
+using Ints = int32_t __attribute__((vector_size(4 * kRegisterLanes)));
+
+// 8-bit codes: from 0 to 255 in a, and from -127 to 127 in b. `across` and `store_lanes` take each as `code + kRounder`.
+// VNNI multiplies four a word. AVX2's instruction for bytes saturates, so there a word holds two, in 16 bits each.
+struct Codes {
+  using Sum = Ints;
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  using Element = uint16_t;
+#else
+  using Element = uint8_t;
+#endif
+  static constexpr int kDepth = 4 / sizeof(Element), kBits = 32 / kDepth;
+  static constexpr uint32_t kMask = (1u << kBits) - 1, kOnes = ~0u / kMask;
+
+  static MMVTO_INLINE Ints multiply_add(Ints sum, float word, Register words) {
+#if defined(__AVX512VNNI__)
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(_mm512_set1_ps(word)), __m512i(words)));
+#elif defined(__AVX512BW__)
+    return sum + Ints(_mm512_madd_epi16(__m512i(_mm512_set1_ps(word)), __m512i(words)));
+#elif defined(__AVX2__)
+    return sum + Ints(_mm256_madd_epi16(__m256i(_mm256_set1_ps(word)), __m256i(words)));
+#else
+    for (int shift = 0; shift < 32; shift += kBits) {
+      sum += int32_t(bit_cast<uint32_t>(word) >> shift & kMask) * (Ints(Words(words) << (24 - shift)) >> 24);
+    }
+    return sum;
+#endif
+  }
+
+  static MMVTO_INLINE void store_lanes(Element* to, Register codes) {
+    using Bytes = uint8_t __attribute__((vector_size(kRegisterLanes)));
+    const Halves halves = high_halves(Words(codes) << 16);
+    const Bytes bytes = __builtin_convertvector(Words(codes), Bytes);
+    kDepth == 4 ? memcpy(to, &bytes, sizeof bytes) : memcpy(to, &halves, sizeof halves);
+  }
+
+  static MMVTO_INLINE Register across(const Register (&rows)[kDepth]) {
+    Words words{};
+#pragma GCC unroll 4
+    for (int i = 0; i < kDepth; ++i) words |= (Words(rows[i]) & kMask) << (i * kBits);
+    return Register(words);
+  }
+};
 
 template <class Terms>
 MMVTO_INLINE void store_across(float* words, const Floats (&rows)[Terms::kDepth]) {
@@ -109,7 +155,8 @@ struct Nothing {
 template <class Terms, int Rows, int Registers, class Meanwhile>
 void multiply_patch(const Matrix& c, const Matrix& a, const Matrix& b, const Runs& runs, Result how, Meanwhile& state) {
   Meanwhile meanwhile = state;
-  Register sums[Rows][Registers] = {};
+  using Sum = typename Terms::Sum;
+  Sum sums[Rows][Registers] = {};
   const float* right = b.data;
   for (int64_t run = 0; run < runs.count; ++run) {
     // Six rows share a pointer. With an offset for each of twelve, the loop would run out of integer registers.
@@ -119,7 +166,7 @@ void multiply_patch(const Matrix& c, const Matrix& a, const Matrix& b, const Run
       meanwhile();
 #pragma GCC unroll 24
       for (int i = 0; i < Rows * Registers; ++i) {
-        Register& sum = sums[i / Registers][i % Registers];
+        Sum& sum = sums[i / Registers][i % Registers];
         const Register words = reinterpret_cast<const Register*>(right)[i % Registers];
         sum = Terms::multiply_add(sum, (i / Registers < 6 ? upper : lower)[i / Registers % 6 * a.row_stride], words);
       }
@@ -131,7 +178,8 @@ void multiply_patch(const Matrix& c, const Matrix& a, const Matrix& b, const Run
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * Registers; ++i) {
     Register& result = to.registers(i / Registers)[i % Registers];
-    result = how == Result::adds ? result + sums[i / Registers][i % Registers] : sums[i / Registers][i % Registers];
+    const Sum sum = sums[i / Registers][i % Registers];
+    result = Register(how == Result::adds ? Sum(result) + sum : sum);
   }
 }
 

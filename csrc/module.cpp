@@ -42,19 +42,21 @@ PYBIND11_MODULE(_C, module) {
   module.attr("QUANTIZE_RUN_PIXELS") = mmvto::quantize::kRunPixels;
   module.def("encode_cpu", mmvto::quantize::encode_cpu, without_gil);
   module.def("decode_cpu", mmvto::quantize::decode_cpu, without_gil);
+  module.def("column_extremes_cpu", mmvto::quantize::column_extremes_cpu, without_gil);
+  module.def("row_grids_cpu", mmvto::quantize::row_grids_cpu, without_gil);
 
   // Each conv call takes a function that allocates its workspace: from a count of floats to an address.
   namespace conv = mmvto::conv;
   module.def(
       "conv_cpu",
-      [](const conv::ConvolutionArgument& p, int threads, const conv::Allocate& allocate) {
-        conv::convolve(conv::make_convolution(p), threads, allocate);
+      [](const conv::ConvolutionArgument& p, const conv::RoundingArgument& rounding, int threads, const conv::Allocate& allocate) {
+        conv::convolve(conv::with_rounding(conv::make_convolution(p), rounding), threads, allocate);
       },
       without_gil);
   module.def(
       "conv_weight_gradient_cpu",
-      [](const conv::WeightGradientArgument& p, int threads, const conv::Allocate& allocate) {
-        conv::weight_gradient(conv::make_weight_gradient(p), threads, allocate);
+      [](const conv::WeightGradientArgument& p, const conv::RoundingArgument& rounding, int threads, const conv::Allocate& allocate) {
+        conv::weight_gradient(conv::with_rounding(conv::make_weight_gradient(p), rounding), threads, allocate);
       },
       without_gil);
   module.def(

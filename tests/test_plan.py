@@ -51,6 +51,7 @@ def test_what_changes_the_result_is_chosen_only_if_nothing_exact_fits():
     assert picked(21, "recompute", "optimizer") == ("cheap", "saved", "adam")
     assert picked(21) == ("block", "none", "adam")
     assert picked(16, "recompute") == ("cheap", "saved", "adam8bit")
+    assert picked(12, "recompute") == ("cheap", "saved", "adam8bit-bf16")
 
 
 def test_the_paper_model_fits_small_cards():
@@ -123,8 +124,8 @@ def test_what_fit_picks_fits_and_keeps_what_is_fixed(gib, batch_size, level):
 
 
 def test_a_budget_that_nothing_fits_says_what_the_least_is():
-    with pytest.raises(ValueError, match=r"no settings fit in 8.0 GiB: the leanest need 11\.\d GiB"):
-        fit(PAPER, 8 * GIB)
+    with pytest.raises(ValueError, match=r"no settings fit in 6.0 GiB: the leanest need 7\.\d GiB"):
+        fit(PAPER, 6 * GIB)
 
 
 def test_the_command_prints_a_table_or_json():

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def test_triton_kernels_compile_without_faults(family, arch, request):
     rows = report([family], [arch], *([] if request.config.getoption("--large") else ["--quick"]))
     assert [row for row in rows if row["faults"]] == []
     if family == "conv":  # each layer is launched at several batch and map sizes, and none may compile anew
-        assert len({(row["case"], row["code"]["kernel"]) for row in rows}) == len(rows)
+        counts = Counter((row["case"], row["code"]["kernel"]) for row in rows)
+        assert all(count <= 1 + ("conv_round" in kernel) for (_, kernel), count in counts.items())  # x's and grad_y's
 
 
 def test_a_first_pass_compiles_few_kernels_and_another_batch_or_outfit_none():

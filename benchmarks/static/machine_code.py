@@ -9,7 +9,7 @@ import triton
 
 # CUDA 12.8 prints scheduling notes such as `&wr=0x1 ?trans1` after the operands.
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;&?]*)")
-_MATRIX = re.compile(r"HGMMA|HMMA|UTC\w*MMA")
+_MATRIX = re.compile(r"[HI]GMMA|[HI]MMA|UTC\w*MMA")
 _FP64 = re.compile(r"D(ADD|MUL|FMA|SETP)|.*\.F64")
 _LOAD_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128, "256": 256}
 WIDE_BITS = 128
@@ -52,7 +52,7 @@ def read_listing(listing: str) -> list[MachineCode]:
         code = [(int(at, 16), opcode, operands) for at, opcode, operands in _INSTRUCTION.findall(bodies[name])]
         loops = _main_loops(code)
         loads = [[bits for opcode in loop if (bits := _load_bits(opcode))] or [0] for loop in loops]
-        waits = ["gsb0" in operands for _, opcode, operands in code if opcode.startswith("HGMMA")]
+        waits = ["gsb0" in operands for _, opcode, operands in code if opcode.startswith(("HGMMA", "IGMMA"))]
         kernels.append(
             MachineCode(
                 kernel=name,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from benchmarks.static.report import Row, triton_rows
-from mmvto_fast.kernels.quantize import eight_bits
+from mmvto_fast.kernels.quantize import eight_bits, ranges
 from mmvto_fast.ops.quantize.api import RUN
 
 _PIXELS, _CHANNELS = 1024 * 512, 128
@@ -18,6 +18,10 @@ def _launch() -> None:
     for x in maps:
         for launcher in (eight_bits.encode, eight_bits.decode):
             launcher(x.bfloat16(), x.byte(), grids, RUN)
+    tokens, weight = maps[0].bfloat16().view(-1, 1, 2048), maps[0].view(1, -1, 2048)
+    ranges.column_extremes(maps[0].bfloat16(), None)
+    ranges.column_extremes(weight, grids)
+    ranges.row_grids(tokens, grids)
 
 
 def rows(arch: int) -> list[Row]:

@@ -32,7 +32,7 @@ class Row:
         # Kernels named `finalize` fold a few kilobytes of partial sums; their loads are not the traffic.
         streams = "finalize" not in code.kernel
         warpgroups = self.arch == 90 and self.needs_warpgroups_on_hopper
-        has_matrix = code.matrix_instruction == "HGMMA" if warpgroups else bool(code.matrix_instruction)
+        has_matrix = code.matrix_instruction.endswith("GMMA") if warpgroups else bool(code.matrix_instruction)
         checks = {
             "spills": code.spill_bytes > 0,
             "narrow loads": streams and code.wide_load_share < self.least_wide_load_share,

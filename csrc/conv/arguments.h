@@ -17,6 +17,17 @@ using ConvolutionArgument = std::tuple<int, bool, WeightArgument, std::array<Map
 // dtype, the gradient, in, grad_out, adds
 using WeightGradientArgument = std::tuple<int, WeightArgument, MapArgument, MapArgument, bool>;
 
+// the addresses of the input's peaks, the output's peaks and the grids, and how many grids there are
+using RoundingArgument = std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t>;
+
+template <class Problem>
+Problem with_rounding(Problem problem, const RoundingArgument& rounding) {
+  const auto& [inputs, outputs, grids, count] = rounding;
+  problem.rounding = {reinterpret_cast<float*>(inputs), reinterpret_cast<float*>(outputs),
+                      reinterpret_cast<float*>(grids), count};
+  return problem;
+}
+
 inline Map make_map(const MapArgument& map) {
   const auto& [address, dtype, shape, coefficients] = map;
   return {reinterpret_cast<void*>(address),      DType(dtype), shape[0], shape[1], shape[2], shape[3],

@@ -129,13 +129,15 @@ void weight_gradient(const WeightGradient& problem, int most_threads, const Allo
   const Tasks& tasks = active_tasks();
   const Operands operands = tasks.operands(p.dtype);
 
-  // A word holds one pixel from each of `depth` tiles, so their count is best a multiple of that.
+  // A word holds one pixel from each of `depth` tiles, so their count is best a multiple of that. In int8 they
+  // must be of one sample, since each has its own scales.
   Tiling tiling = tile_up(p.grad_out, 1, kWideTilePixels / p.window.stride());
-  if (tiling.count() % operands.depth) {
+  if ((p.dtype == DType::int8 ? tiling.covering() : tiling.count()) % operands.depth) {
     const int64_t extent = tiling.height > 1 ? tiling.height : tiling.width;
     int64_t& size = tiling.height > 1 ? tiling.tile_height : tiling.tile_width;
     size = ceil_div(extent, round_up(ceil_div(extent, size), operands.depth));
   }
+  if (p.dtype == DType::int8) tiling.multiple = operands.depth;
   const int64_t groups = ceil_div(tiling.count(), operands.depth);
 
   const int64_t widening = p.grad.taps == 1 ? 4 : 1;

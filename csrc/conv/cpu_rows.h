@@ -81,8 +81,8 @@ struct Activator {
 };
 
 // Copies pixels as operands of `Precision`, activated if the map has coefficients. Those outside the map are 0.
-template <class Precision, class Element>
-void read_row(const Pixels<Element> to, const Map& map, Place at) {
+template <class Precision, class Operands>
+void read_row(const Operands to, const Map& map, Place at) {
   const bool is_inside = 0 <= at.row && at.row < map.height;
   const int64_t before = at.column < 0, end = is_inside ? lesser(at.pixels, map.width - at.column) : before;
   if (before) to.store(0, 1, 0);

@@ -9,10 +9,17 @@
 
 #include "conv/cpu_tasks.h"
 
+#include "conv/cpu_int8.h"
 #include "conv/cpu_weights.h"
 
 namespace mmvto::conv {
 namespace {
+
+template <class Terms>
+constexpr bool kIsInt8 = std::is_same_v<Terms, Codes>;
+// What an activation must be as exact as.
+template <class Terms>
+using PrecisionOf = std::conditional_t<kIsInt8<Terms>, BFloat16, typename Terms::Element>;
 
 // Outputs are cut into panels as wide as a patch of the matmul.
 MMVTO_INLINE int64_t panel_lanes(int64_t outputs) { return lesser(round_up(outputs, kRegisterLanes), kPatchLanes); }
@@ -45,6 +52,7 @@ void pack_piece(const Convolution& p, const PackedWeight<Terms>& format, int64_t
   const int inputs = lanes_from(input, p.in.channels);
   WeightPiece piece(p.weight, {output, lanes_from(output, p.out.channels)}, {input, inputs});
   piece.read();
+  if constexpr (kIsInt8<Terms>) round_piece(piece, p, output, input);
   const int64_t word = input / Terms::kDepth, slice_start = word - word % format.slice_words;
   for (int64_t source = 0; source < p.weight.taps; ++source) {
     const int64_t phase = p.spread == 2 ? source : 0, tap = p.reverses_taps ? format.taps - 1 - source : source - phase;
@@ -95,6 +103,7 @@ int64_t convolve(const Convolution& p, const Tiling& tiling, const Tile& tile, R
   float* const pixels = arena.take(rows * columns, format.words).data;
   const Matrix all_sums = arena.take(rows_of_sums * tiling.tile_width, format.lanes);
   float* const own_slice = arena.take(format.taps * format.slice_words, format.lanes).data;
+  const Matrix weight_sums = arena.take(kIsInt8<Terms>, format.lanes);
   if (!scratch) return arena.used;
 
   const auto source = [&](int64_t row, int64_t channel) {
@@ -131,6 +140,8 @@ int64_t convolve(const Convolution& p, const Tiling& tiling, const Tile& tile, R
           weights_ahead.add(p.weight, {next, lesser(end - next, format.lanes)},
                             inputs_from(finishes ? 0 : input + inputs));
         }
+        const Result how = start == 0 ? Result::replaces : Result::adds;
+        if constexpr (kIsInt8<Terms>) sum_columns(weight_sums, weight, format.taps * words, width, how);
         for (int64_t row = 0, ready = 0; row < tile.rows.count; ++row) {
           lookahead.clear();
           if (packs) {
@@ -138,7 +149,12 @@ int64_t convolve(const Convolution& p, const Tiling& tiling, const Tile& tile, R
               for (int64_t channel = 0; channel < inputs; channel += kRegisterLanes) {
                 const Pixels<Element> to{reinterpret_cast<Element*>(slice.at(ready)) + channel, inputs,
                                          lanes_from(channel, inputs)};
-                read_row<Element>(to, p.in, source(ready, input + channel));
+                const Place at = source(ready, input + channel);
+                if constexpr (kIsInt8<Terms>) {
+                  read_row<PrecisionOf<Terms>>(RoundedPixels(to, p, at), p.in, at);
+                } else {
+                  read_row<PrecisionOf<Terms>>(to, p.in, at);
+                }
               }
             }
             for (int next = 0; next < window.stride(); ++next) {
@@ -153,12 +169,13 @@ int64_t convolve(const Convolution& p, const Tiling& tiling, const Tile& tile, R
           const Matrix sums = all_sums.from(row % rows_of_sums * tiling.tile_width);
           const Matrix positions{slice.at(row * window.stride()), words * window.stride()};
           const Runs kernel_rows{window.size * words, window.size, slice.row_stride};
-          const Result how = start == 0 ? Result::replaces : Result::adds;
           multiply<Terms>(sums, positions, weight, tile.columns.count, width, kernel_rows, how,
                           lookahead.over(patches_in(tile.columns.count, width) * format.taps * words));
           for (int64_t lane = 0; finishes && lane < width; lane += kRegisterLanes) {
-            const auto finish = p.x.data ? finish_backward<Element> : finish_forward;
-            finish(p, {sums.at(0, lane), sums.row_stride}, target(row, output + lane), statistics);
+            const Pixels<float> finished{sums.at(0, lane), sums.row_stride};
+            const Place at = target(row, output + lane);
+            if constexpr (kIsInt8<Terms>) scale_sums(p, finished, at, weight_sums.from(0, lane));
+            (p.x.data ? finish_backward<PrecisionOf<Terms>> : finish_forward)(p, finished, at, statistics);
           }
         }
       }
@@ -168,23 +185,27 @@ int64_t convolve(const Convolution& p, const Tiling& tiling, const Tile& tile, R
 }
 
 // Packs one row from each of a group's tiles, a register of channels at a time: word i of a pixel has tile i's value.
-// `place(tile)` is that tile's row.
+// `place(tile)` is that tile's row. int8 codes are scaled by `peaks`, and stand for 0 at `zero`.
 template <class Terms, class Locate>
-MMVTO_INLINE void pack_across(const Pixels<float> to, int64_t pixels, const Map& map, const Matrix staged,
-                              Locate place) {
+MMVTO_INLINE void pack_across(const Pixels<float> to, int64_t pixels, const Map& map, const float* peaks, float zero,
+                              const Matrix staged, Locate place) {
   Place at[Terms::kDepth];
   bool is_plain = !map.coefficients;
   for (int i = 0; i < Terms::kDepth; ++i) {
     at[i] = place(i);
     is_plain &= 0 <= at[i].row && at[i].row < map.height && 0 <= at[i].column && at[i].column + pixels <= map.width;
   }
+  const Register factors = kIsInt8<Terms> ? kMostCode / peaks_at(peaks, map, at[0]) : Register{};
   const auto interleave = [=](auto row_of) MMVTO_BODY {
     decltype(row_of(0)) from[Terms::kDepth];
     for (int i = 0; i < Terms::kDepth; ++i) from[i] = row_of(i);
     for (int64_t pixel = 0; pixel < pixels; ++pixel) {
       Register rows[Terms::kDepth];
-      for (int i = 0; i < Terms::kDepth; ++i)
+#pragma GCC unroll 4
+      for (int i = 0; i < Terms::kDepth; ++i) {
         rows[i] = load_lanes(from[i].data + pixel * from[i].stride, from[i].lanes);
+        if constexpr (kIsInt8<Terms>) rows[i] = clamp(rows[i] * factors, kMostCode) + (kRounder + zero);
+      }
       store_lanes(to.data + pixel * to.stride, Terms::across(rows), to.lanes);
     }
   };
@@ -194,7 +215,7 @@ MMVTO_INLINE void pack_across(const Pixels<float> to, int64_t pixels, const Map&
     });
   }
   const auto staged_row = [&](int i) MMVTO_BODY { return Pixels<float>{staged.at(i), kRegisterLanes}; };
-  for (int i = 0; i < Terms::kDepth; ++i) read_row<typename Terms::Element>(staged_row(i), map, at[i]);
+  for (int i = 0; i < Terms::kDepth; ++i) read_row<PrecisionOf<Terms>>(staged_row(i), map, at[i]);
   interleave(staged_row);
 }
 
@@ -237,6 +258,8 @@ int64_t sum_block(const WeightGradient& p, const Tiling& tiling, const Block& bl
   float* const pixels = arena.take(rows * columns, block.inputs.count).data;
   const Matrix grads = arena.take(ceil_div(block.outputs.count, lanes) * height * width, lanes);
   const Matrix staged = arena.take(Terms::kDepth, columns * kRegisterLanes);
+  const Matrix grad_sums = arena.take(kIsInt8<Terms>, lanes);
+  const Matrix integer_sums = arena.take(kIsInt8<Terms> * window.size * kRegisterLanes, lanes);
   if (!scratch) return arena.used;
 
   const auto source = [&](const Tile& tile, int64_t row, int64_t input) {
@@ -276,11 +299,11 @@ int64_t sum_block(const WeightGradient& p, const Tiling& tiling, const Block& bl
       for (int64_t input = 0; input < block.inputs.count; input += kRegisterLanes) {
         Pixels<float> to = slice_of(input);
         to.data += row * columns * to.stride;
-        pack_across<Terms>(to, columns, p.in, staged, [&](int i) { return source(tiles[i], row, input); });
+        pack_across<Terms>(to, columns, p.in, p.rounding.input_peaks, kUnsignedZero, staged, [&](int i) { return source(tiles[i], row, input); });
       }
       for (int64_t output = 0; row < height && output < block.outputs.count; output += kRegisterLanes) {
         const Pixels<float> to{panel_of(output, row).data, lanes};
-        pack_across<Terms>(to, width, p.grad_out, staged, [&](int i) { return gradient(tiles[i], row, output); });
+        pack_across<Terms>(to, width, p.grad_out, p.rounding.output_peaks, 0, staged, [&](int i) { return gradient(tiles[i], row, output); });
       }
     }
 
@@ -295,6 +318,7 @@ int64_t sum_block(const WeightGradient& p, const Tiling& tiling, const Block& bl
         fetcher = lookahead.over(panel_words);
       }
       const Result how = group == block.groups.first ? Result::replaces : Result::adds;
+      if constexpr (kIsInt8<Terms>) sum_columns(grad_sums, panel_of(output, 0), height * width, outputs.count, Result::replaces);
       for (int64_t input = 0; input < block.inputs.count; input += kRegisterLanes) {
         const Pixels<float> slice = slice_of(input);
         const int64_t pitch = columns * slice.stride,
@@ -303,7 +327,11 @@ int64_t sum_block(const WeightGradient& p, const Tiling& tiling, const Block& bl
         for (int kernel_row = 0; kernel_row < window.size; ++kernel_row) {
           const Matrix taps{slice.data + kernel_row * pitch, 1, window.stride() * slice.stride};
           const Matrix sums = sums_of(panel, block, p.grad.taps, 0, input).from(kernel_row * run);
-          multiply<Terms>(sums, taps, panel_of(output, 0), run, outputs.count, positions, how, fetcher);
+          multiply<Terms>(kIsInt8<Terms> ? integer_sums : sums, taps, panel_of(output, 0), run, outputs.count, positions,
+                          kIsInt8<Terms> ? Result::replaces : how, fetcher);
+          if constexpr (kIsInt8<Terms>) {
+            scale_sums(p, sums, integer_sums, grad_sums, source(tiles[0], 0, input), outputs, how);
+          }
         }
       }
       const Block from_this_panel{block.inputs, {outputs.first, block.outputs.count}, block.groups};
@@ -317,21 +345,27 @@ template <class Terms>
 int64_t spin(int64_t rounds) {
   constexpr int kSums = 6 * kPatchRegisters;
   volatile float opaque = 0;  // so that the compiler can neither merge the sums nor drop them
-  Register sums[kSums];
-  for (Register& sum : sums) sum = opaque - Register{};
+  using Sum = typename Terms::Sum;
+  Sum sums[kSums];
+  for (Sum& sum : sums) sum = Sum(opaque - Register{});
   const float word = opaque;
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
-    for (int i = 0; i < kSums; ++i) sums[i] = Terms::multiply_add(sums[i], word, sums[i]);
+    for (int i = 0; i < kSums; ++i) sums[i] = Terms::multiply_add(sums[i], word, Register(sums[i]));
   }
-  for (const Register& sum : sums) opaque = sum[0];
+  for (const Sum& sum : sums) opaque = float(sum[0]);
   return rounds * kSums * kRegisterLanes * Terms::kDepth;
+}
+
+template <class Body>
+MMVTO_INLINE auto with_terms_or_codes(DType dtype, Body body) {
+  return dtype == DType::int8 ? body(Codes{}) : with_terms(dtype, body);
 }
 
 }  // namespace
 
 #define MMVTO_WITH_TERMS(dtype, call) \
-  with_terms(dtype, [&](auto terms) { \
+  with_terms_or_codes(dtype, [&](auto terms) { \
     using Terms = decltype(terms);    \
     return call;                      \
   })

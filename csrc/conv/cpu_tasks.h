@@ -20,13 +20,16 @@ struct Tile {
 // still in the cache. Those on the far edges are cut short, and any past the last is empty.
 struct Tiling {
   int64_t samples, height, width, tile_height, tile_width;
+  int64_t multiple = 1;  // empty tiles make each sample's count a multiple of this
 
   MMVTO_INLINE int64_t down() const { return ceil_div(height, tile_height); }
-  MMVTO_INLINE int64_t per_sample() const { return down() * ceil_div(width, tile_width); }
+  MMVTO_INLINE int64_t covering() const { return down() * ceil_div(width, tile_width); }
+  MMVTO_INLINE int64_t per_sample() const { return round_up(covering(), multiple); }
   MMVTO_INLINE int64_t count() const { return samples * per_sample(); }
   MMVTO_INLINE Tile operator[](int64_t index) const {
-    if (index >= count()) return {0, {height + 1, 0}, {0, 0}};
-    const int64_t row = index % down() * tile_height, column = index % per_sample() / down() * tile_width;
+    const int64_t within = index % per_sample();
+    if (index >= count() || within >= covering()) return {0, {height + 1, 0}, {0, 0}};
+    const int64_t row = within % down() * tile_height, column = within / down() * tile_width;
     return {
         index / per_sample(), {row, lesser(tile_height, height - row)}, {column, lesser(tile_width, width - column)}};
   }

@@ -40,6 +40,13 @@ struct Window {
   MMVTO_INLINE int64_t span(int64_t positions) const { return (positions - 1) * stride() + size; }
 };
 
+// How operands become int8; `mmvto_fast/ops/conv/int8_reference.py` has the formulas. A conv has the [C] peaks of its
+// weight, and [4, count] grids for each sample or each pixel. A weight gradient has the [N, C] peaks of its two maps.
+struct Rounding {
+  const float *input_peaks = nullptr, *output_peaks = nullptr, *grids = nullptr;
+  int64_t grid_count = 0;
+};
+
 // A forward pass or an input gradient: the latter is the conv with the weight's axes swapped and its taps reversed. The
 // transpose of a 2×2 conv at stride 2 is four 1×1 convs, each of which writes one pixel of every 2×2 in the result.
 struct Convolution {
@@ -56,6 +63,7 @@ struct Convolution {
   const float* bias;
   Map residual, x, activated;
   float* statistics;
+  Rounding rounding = {};
 };
 
 // grad[output, input, tap] = Σ grad_out[position, output] · in[the tap's pixel for that position, input]
@@ -65,6 +73,7 @@ struct WeightGradient {
   Map in, grad_out;
   Weight grad;
   bool adds;
+  Rounding rounding = {};
 };
 
 }  // namespace mmvto::conv

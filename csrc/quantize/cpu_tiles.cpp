@@ -1,11 +1,11 @@
-// One tile to 8 bits and back. The loops work on copies of the problem, as a store of bytes might alias the original.
+// What one thread does. The loops work on copies of the problem, as a store of bytes might alias the original.
 #include "quantize/cpu.h"
 #include "simd.h"
 
 namespace mmvto::quantize {
 namespace {
 
-constexpr float kLevels = 255, kLeastStep = 1e-30f;  // a smaller step's reciprocal might overflow
+constexpr float kLevels = 255, kLeastStep = 1e-30f, kLeastPeak = 1e-20f;  // so that reciprocals stay finite
 constexpr float kInfinity = __builtin_inff();
 
 // `codes` are from 0 to 255, and are rounded here.
@@ -166,11 +166,49 @@ void decode_tile(const Problem p, Tile tile) {
   }
 }
 
+// A few rows at a time, so that their extremes stay in registers and their memory is read nearly in order.
+template <class T>
+void column_extremes(const Scan scan, int64_t first, int64_t end, float* least) {
+  constexpr int64_t kRows = 8;
+  float* const greatest = least + scan.columns;
+  for (int64_t top = first; top < end; top += kRows) {
+    const T* values = static_cast<const T*>(scan.values) + top * scan.columns;
+    const int64_t rows = lesser(kRows, end - top);
+    float factors[kRows];
+    for (int64_t row = 0; row < rows; ++row) factors[row] = scan.peaks ? 1 / scan.peaks[top + row] : 1;
+    for_each_vector(scan.columns, [&](int64_t at, int count) MMVTO_BODY {
+      Extremes extremes;
+      if (top > first) extremes = {load(least + at, count), load(greatest + at, count)};
+      for (int64_t row = 0; row < rows; ++row) extremes.include(load(values + row * scan.columns + at, count) * factors[row]);
+      store(least + at, extremes.least, count), store(greatest + at, extremes.greatest, count);
+    });
+  }
+}
+
+template <class T>
+void row_grid(const Scan scan, int64_t sample) {
+  Extremes extremes{0, 0};
+  for (int64_t row = sample * scan.rows; row < (sample + 1) * scan.rows; ++row) {
+    const T* values = static_cast<const T*>(scan.values) + row * scan.columns;
+    for_each_vector(scan.columns, [&](int64_t at, int count) MMVTO_BODY {
+      extremes.include(load(values + at, count) * (scan.peaks ? load(scan.peaks + at, count) : 1));
+    });
+  }
+  extremes.merge_lanes(kLanes, 1);
+  const float below = -extremes.least.part[0][0], above = extremes.greatest.part[0][0];
+  const auto at_least = [](float value, float least) MMVTO_BODY { return value < least ? least : value; };  // or NaN
+  const float step = at_least((above + below) / (kLevels - 1), kLeastStep), per_step = 1 / step;
+  float* const grid = scan.results + sample;
+  grid[kPerStep * scan.samples] = per_step, grid[kZero * scan.samples] = __builtin_ceilf(below * per_step);
+  grid[kStep * scan.samples] = step, grid[kPeak * scan.samples] = at_least(at_least(above, below), kLeastPeak);
+}
+
 }  // namespace
 
+#define MMVTO_WITH_TYPE(kernel) \
+  [](const auto& p, auto... rest) { with_type(p.dtype, [&](auto type) { kernel<decltype(type)>(p, rest...); }); }
+
 // The build names these after the instruction set.
-const TileKernels MMVTO_TABLE{
-    [](const Problem& p, Tile tile) { with_type(p.dtype, [&](auto type) { encode_tile<decltype(type)>(p, tile); }); },
-    [](const Problem& p, Tile tile) { with_type(p.dtype, [&](auto type) { decode_tile<decltype(type)>(p, tile); }); }};
+const TileKernels MMVTO_TABLE{MMVTO_WITH_TYPE(encode_tile), MMVTO_WITH_TYPE(decode_tile), MMVTO_WITH_TYPE(column_extremes), MMVTO_WITH_TYPE(row_grid)};
 
 }  // namespace mmvto::quantize

@@ -9,13 +9,19 @@ reverse; at 2×2 each coarse pixel's result is a whole window, which it spreads 
 One program owns BLOCK_M consecutive pixels of one sample and BLOCK_N result channels. It makes 2 FLOPs for each weight
 and pixel. The source comes from memory once, and from L2 for the other taps. The epilogues work on the result in
 registers, and leave a few numbers for each tile and channel, which a small pass merges in a fixed order.
+
+In INT8 the main loop reads the codes of `rounding`, and scales its integer sums back before the same epilogues.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmvto_fast.kernels.conv.rounding import MOST_CODE, has_pixel_grids, load_grid, map_codes
 from mmvto_fast.kernels.conv.tiles import GROUP, accumulate, load_windows, tiles_for, whole_windows, window_offsets
 from mmvto_fast.kernels.device import on_device_of, run_kernel
 from mmvto_fast.kernels.norm.moments import merge_moments
@@ -30,6 +36,7 @@ _FINALIZE_CHANNELS, _FINALIZE_PARTS = 8, 128  # narrow blocks, for many programs
 def _convolve(
     source: tl.tensor,
     weight: tl.tensor,
+    scaling: tl.tuple,
     samples: tl.tensor,
     pixels: tl.tensor,
     size: tl.tuple,
@@ -38,6 +45,7 @@ def _convolve(
     SIDE_IN: tl.constexpr,
     SIDE_OUT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    BY_PIXEL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -54,18 +62,56 @@ def _convolve(
     sample = (tile // tiles).to(tl.int64)
     pixel, row, column, exists = sample * pixels + place, place // size[1], place % size[1], place < pixels
 
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    lost = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, K, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        windows = load_windows(source, (pixel, row, column, exists), size, k, C_IN, SIDE_IN)
-        if TRANSPOSED:
-            offsets = ((k % C_IN * TAPS + TAPS - 1 - k // C_IN).to(tl.int64) * N)[:, None] + n[None, :]
-        else:
-            offsets = k[:, None] + (n.to(tl.int64) * K)[None, :]
-        weights = tl.load(weight + offsets, (k < K)[:, None] & (n < N)[None, :], other=0.0)
-        total, lost = accumulate(windows, weights, total, lost)
+    if scaling is None:
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        lost = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for start in range(0, K, BLOCK_K):
+            k = start + tl.arange(0, BLOCK_K)
+            windows = load_windows(source, (pixel, row, column, exists), size, k, C_IN, SIDE_IN)
+            if TRANSPOSED:
+                offsets = ((k % C_IN * TAPS + TAPS - 1 - k // C_IN).to(tl.int64) * N)[:, None] + n[None, :]
+            else:
+                offsets = k[:, None] + (n.to(tl.int64) * K)[None, :]
+            weights = tl.load(weight + offsets, (k < K)[:, None] & (n < N)[None, :], other=0.0)
+            total, lost = accumulate(windows, weights, total, lost)
+    else:
+        grids, peaks, weight_sums = scaling
+        sums = _sum_codes(source, weight, sample, tl.minimum(place, pixels - 1), n % N, size, C_IN, SIDE_IN, BLOCK_K)
+        zero = load_grid(grids, 1, sample, place, (samples, pixels), BY_PIXEL).to(tl.int32) - 128
+        step = load_grid(grids, 2, sample, place, (samples, pixels), BY_PIXEL)
+        total = (sums - zero * tl.load(weight_sums + n % N)[None, :]).to(tl.float32) * step
+        total = tl.where(exists[:, None], total * tl.div_rn(tl.load(peaks + n % N), MOST_CODE)[None, :], 0.0)
     return _strips(total), (pixel, column, exists, size[1], block * BLOCK_N), sample, tile.to(tl.int64)
+
+
+@triton.jit
+def _sum_codes(
+    codes: tl.tensor,
+    weight: tl.tensor,
+    sample: tl.tensor,
+    place: tl.tensor,
+    n: tl.tensor,
+    size: tl.tuple,
+    C: tl.constexpr,
+    SIDE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """The padding is in the map, so each row of a window is a plain run of bytes."""
+    RUN: tl.constexpr = SIDE * C
+    STEPS: tl.constexpr = (RUN + BLOCK_K - 1) // BLOCK_K
+    height, width = size
+    pitch, k = (width + SIDE - 1).to(tl.int64), tl.arange(0, BLOCK_K)
+    corner = (sample * (height + SIDE - 1) + place // width) * pitch + place % width
+    codes += (corner * C)[:, None] + k[None, :]
+    weight += (n.to(tl.int64) * (SIDE * RUN))[None, :] + k[:, None]
+    sums = tl.zeros((place.shape[0], n.shape[0]), tl.int32)
+    for step in range(SIDE * STEPS):
+        row, start = step // STEPS, step % STEPS * BLOCK_K
+        exists = k < (BLOCK_K if RUN % BLOCK_K == 0 else RUN - start)
+        windows = tl.load(codes + (row * pitch * C + start), exists[None, :], other=0)
+        weights = tl.load(weight + (row * RUN + start), exists[:, None], other=0)
+        sums = tl.dot(windows, weights, sums, out_dtype=tl.int32)
+    return sums
 
 
 @triton.jit
@@ -99,6 +145,7 @@ def _store_partials(partials: tl.tensor, tile: tl.tensor, n: tl.tensor, values: 
 def conv_forward(
     x: tl.tensor,
     weight: tl.tensor,
+    scaling: tl.tuple,
     bias: tl.tensor,
     residual: tl.tensor,
     y: tl.tensor,
@@ -112,6 +159,7 @@ def conv_forward(
     SIDE_IN: tl.constexpr,
     SIDE_OUT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    BY_PIXEL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -121,8 +169,8 @@ def conv_forward(
     Keeping the mean in two parts keeps the digits of data far from 0.
     """
     strips, at, _sample, tile = _convolve(
-        x, weight, samples, pixels, (height, width),
-        C_IN, C_OUT, SIDE_IN, SIDE_OUT, TRANSPOSED, BLOCK_M, BLOCK_N, BLOCK_K,
+        x, weight, scaling, samples, pixels, (height, width),
+        C_IN, C_OUT, SIDE_IN, SIDE_OUT, TRANSPOSED, BY_PIXEL, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
     for index in tl.static_range(len(strips)):
         total = strips[index]
@@ -180,6 +228,7 @@ def conv_moments_finalize(
 def conv_input_gradient(
     grad_y: tl.tensor,
     weight: tl.tensor,
+    scaling: tl.tuple,
     x: tl.tensor,
     coefficients: tl.tensor,
     grad: tl.tensor,
@@ -194,14 +243,15 @@ def conv_input_gradient(
     SIDE_IN: tl.constexpr,
     SIDE_OUT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    BY_PIXEL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     """After a norm, this does the first pass of the norm's backward: the partials sum dz and dz · (x − center)."""
     strips, at, sample, tile = _convolve(
-        grad_y, weight, samples, pixels, (height, width),
-        C_IN, C_OUT, SIDE_IN, SIDE_OUT, TRANSPOSED, BLOCK_M, BLOCK_N, BLOCK_K,
+        grad_y, weight, scaling, samples, pixels, (height, width),
+        C_IN, C_OUT, SIDE_IN, SIDE_OUT, TRANSPOSED, BY_PIXEL, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
     for index in tl.static_range(len(strips)):
         total = strips[index]
@@ -218,25 +268,76 @@ def conv_input_gradient(
 
 
 class _Launch:
-    """The operands, grid and arguments of a pass from `source` to `result`. A `transposed` one starts coarse."""
+    """The grid and arguments of a pass to `result`. A `transposed` one starts coarse.
 
-    def __init__(self, dtype: torch.dtype, source: Tensor, weight: Tensor, result: Tensor, transposed: bool) -> None:
-        side, (samples, height, width, _) = weight.shape[2], (source if transposed else result).shape
+    `operands` are the source, the weight with its inputs innermost, and in INT8 what scales the sums back.
+    """
+
+    def __init__(
+        self,
+        operands: tuple[Any, ...],
+        size: Sequence[int],
+        side: int,
+        result: Tensor,
+        transposed: bool,
+        by_pixel: bool,
+    ) -> None:
+        source, (samples, height, width) = operands[0], size
         side_in, side_out = (1, 2) if transposed and side == 2 else (side, 1)
         inputs, outputs = source.shape[3], result.shape[3]
-        tiles = tiles_for(dtype, source.device, side_out**2 * outputs, inputs, outputs)
+        tiles = tiles_for(source.dtype, source.device, side_out**2 * outputs, inputs, outputs)
         if side_out == 2:  # offered every register, ptxas takes them all for this short loop, and spills
             tiles = tiles._replace(maxnreg=None)
-        self.operands = whole_windows(source, side_in).to(dtype), weight.permute(0, 2, 3, 1).contiguous()
+        self.operands, self.result = operands, result
         self.samples, self.pixels, self.taps, self.channels = samples, height * width, side_out**2, outputs
         self.tile_pixels, self.tiles = tiles.BLOCK_M, triton.cdiv(self.pixels, tiles.BLOCK_M)
         self.programs = samples * self.tiles * triton.cdiv(self.taps * outputs, tiles.BLOCK_N)
-        self.arguments = samples, self.pixels, height, width, inputs, outputs, side_in, side_out, transposed
+        self.arguments = samples, self.pixels, height, width, inputs, outputs, side_in, side_out, transposed, by_pixel
         self.options = tiles._asdict()
 
-    def new_partials(self, values: int) -> Tensor:
-        shape = self.samples, self.tiles, values, self.taps, self.channels
-        return self.operands[0].new_empty(shape, dtype=torch.float32)
+    def forward(self, bias: Tensor | None, residual: Tensor | None, moments: Tensor | None) -> None:
+        partials = None if moments is None else self._new_partials(3)
+        self._run(conv_forward, bias, residual, self.result, partials)
+        if moments is not None:
+            with on_device_of(moments):
+                run_kernel(
+                    conv_moments_finalize, self.samples * triton.cdiv(self.channels, _FINALIZE_CHANNELS),
+                    partials, moments, self.samples, self.pixels, self.channels, self.taps, self.tile_pixels,
+                    _FINALIZE_CHANNELS, _FINALIZE_PARTS, num_warps=8,
+                )  # fmt: skip
+
+    def input_gradient(
+        self, x: Tensor | None, coefficients: Tensor | None, sums: Tensor | None, activated: Tensor | None
+    ) -> None:
+        partials = None if sums is None else self._new_partials(2)
+        self._run(conv_input_gradient, x, coefficients, self.result, activated, partials)
+        if partials is not None:
+            torch.sum(partials, (1, 3), out=sums)
+
+    def _run(self, kernel: Any, *epilogue: Tensor | None) -> None:
+        with on_device_of(self.result):
+            run_kernel(kernel, self.programs, *self.operands, *epilogue, *self.arguments, **self.options)
+
+    def _new_partials(self, values: int) -> Tensor:
+        return self.result.new_empty((self.samples, self.tiles, values, self.taps, self.channels), dtype=torch.float32)
+
+
+def _in_floats(dtype: torch.dtype, source: Tensor, weight: Tensor, result: Tensor, transposed: bool) -> _Launch:
+    side, size = weight.shape[2], (source if transposed else result).shape[:3]
+    source = (source if transposed else whole_windows(source, side)).to(dtype)
+    return _Launch((source, weight.permute(0, 2, 3, 1).contiguous(), None), size, side, result, transposed, False)
+
+
+def _in_int8(
+    rounding: Sequence[Tensor], codes: Sequence[Tensor], source: Tensor, coefficients: Any, side: int, result: Tensor
+) -> _Launch:
+    (input_peaks, output_peaks, grids), (weight, weight_sums) = rounding, codes
+    operands = (
+        map_codes(source, coefficients, input_peaks, grids, side // 2),
+        weight,
+        (grids, output_peaks, weight_sums),
+    )
+    return _Launch(operands, source.shape[:3], side, result, False, has_pixel_grids(source, grids, side // 2))
 
 
 def forward(
@@ -250,26 +351,7 @@ def forward(
     y: Tensor,
     moments: Tensor | None,
 ) -> None:
-    launch = _Launch(dtype, x, weight, y, transposed=form == "up")
-    partials = None if moments is None else launch.new_partials(3)
-    with on_device_of(x):
-        run_kernel(
-            conv_forward,
-            launch.programs,
-            *launch.operands,
-            bias,
-            residual,
-            y,
-            partials,
-            *launch.arguments,
-            **launch.options,
-        )
-        if moments is not None:
-            run_kernel(
-                conv_moments_finalize, launch.samples * triton.cdiv(launch.channels, _FINALIZE_CHANNELS),
-                partials, moments, launch.samples, launch.pixels, launch.channels, launch.taps, launch.tile_pixels,
-                _FINALIZE_CHANNELS, _FINALIZE_PARTS,
-            )  # fmt: skip
+    _in_floats(dtype, x, weight, y, transposed=form == "up").forward(bias, residual, moments)
 
 
 def input_gradient(
@@ -283,20 +365,31 @@ def input_gradient(
     sums: Tensor | None,
     activated: Tensor | None,
 ) -> None:
-    launch = _Launch(dtype, grad_y, weight, grad, transposed=form != "up")
-    partials = None if sums is None else launch.new_partials(2)
-    with on_device_of(grad_y):
-        run_kernel(
-            conv_input_gradient,
-            launch.programs,
-            *launch.operands,
-            x,
-            coefficients,
-            grad,
-            activated,
-            partials,
-            *launch.arguments,
-            **launch.options,
-        )
-    if partials is not None:
-        torch.sum(partials, (1, 3), out=sums)
+    _in_floats(dtype, grad_y, weight, grad, transposed=form != "up").input_gradient(x, coefficients, sums, activated)
+
+
+def int8_forward(
+    rounding: Sequence[Tensor],
+    codes: Sequence[Tensor],
+    x: Tensor,
+    coefficients: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    y: Tensor,
+    moments: Tensor | None,
+) -> None:
+    _in_int8(rounding, codes, x, coefficients, weight.shape[2], y).forward(bias, residual, moments)
+
+
+def int8_input_gradient(
+    rounding: Sequence[Tensor],
+    codes: Sequence[Tensor],
+    grad_y: Tensor,
+    weight: Tensor,
+    x: Tensor | None,
+    coefficients: Tensor | None,
+    grad: Tensor,
+    sums: Tensor | None,
+) -> None:
+    _in_int8(rounding, codes, grad_y, None, weight.shape[2], grad).input_gradient(x, coefficients, sums, None)

@@ -38,6 +38,8 @@ _FP32 = Tiles(64, 64, 32, 8, 2, 255)  # true fp32 runs without tensor cores
 def tiles_for(dtype: torch.dtype, device: torch.device, columns: int, *channels: int) -> Tiles:
     """For operands of `dtype`, a result of `columns` columns, and maps that have these numbers of `channels`."""
     tiles = _FP32 if dtype == torch.float32 else _SIXTEEN_BIT.get(architecture(device) // 10 * 10, _SIXTEEN_BIT[80])
+    if dtype == torch.int8:  # as many bytes a step
+        tiles = tiles._replace(BLOCK_K=2 * tiles.BLOCK_K)
     if any(count % 8 for count in channels):  # read element by element, with an address in registers for each
         tiles = tiles._replace(BLOCK_M=64, BLOCK_K=64 // dtype.itemsize)
     return tiles._replace(BLOCK_N=min(tiles.BLOCK_N, max(16, triton.next_power_of_2(columns))))

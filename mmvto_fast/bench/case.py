@@ -1,6 +1,7 @@
 """A case is some work that several contenders can do. None is timed until its results have been checked.
 
-Contenders go by name: "ours" is our `auto` backend, "ours, NAME" is a named one, and any other is a peer.
+Contenders go by name: "ours" is our `auto` backend, "ours, NAME" is a named one, and any other is a peer. One of
+ours may end in a `quantize` mode, as "ours, saved" and "ours, triton, all" do.
 """
 
 import abc
@@ -19,6 +20,7 @@ from mmvto_fast.bench.check import BOTH, PASSES, Accuracy, Function, Results, ju
 from mmvto_fast.bench.rows import is_ours
 from mmvto_fast.environment import free_bytes
 from mmvto_fast.ops.dispatch import Family
+from mmvto_fast.ops.quantize.api import QUANTIZE_MODES
 from mmvto_fast.ops.tensors import dtype_name
 from mmvto_fast.ops.torch_internals import retaining_compiled_graphs
 
@@ -27,7 +29,7 @@ COMPILED = ("torch.compile", "flex")  # the peers that compile for seconds at ea
 MAX_FLOPS = 10**15
 # A peer may round more than we may. This is enough to catch one that computes something else.
 _PEER_ALLOWANCE = 5e-2
-_EIGHT_BIT_ALLOWANCE = 1e-2  # for "ours, saved", whose gradients are approximate by design
+_EIGHT_BIT_ALLOWANCES = {"none": 0.0, "saved": 1e-2, "all": 8e-2}  # these modes are approximate by design
 # From this many values up fp64 is slow, and fp32 is the oracle of the 16-bit dtypes.
 _FP32_ORACLE_VALUES = 2**20
 
@@ -42,6 +44,11 @@ class WrongResultError(Exception):
     def __init__(self, accuracy: Accuracy) -> None:
         super().__init__(accuracy)
         self.accuracy = accuracy
+
+
+def quantize_mode(contender: str) -> str:
+    mode = contender.rpartition(", ")[2]
+    return mode if mode in QUANTIZE_MODES else "none"
 
 
 class Trial(NamedTuple):
@@ -72,6 +79,10 @@ class Case(abc.ABC):
         """For a contender that takes other inputs, or computes another formula."""
         return self
 
+    def allowance(self, contender: str) -> float:
+        """The error that it may have beyond the project's rule."""
+        return _EIGHT_BIT_ALLOWANCES[quantize_mode(contender)] if is_ours(contender) else _PEER_ALLOWANCE
+
     def reference(self, contender: str, device: torch.device) -> Results:
         """The results of "eager" or of `ORACLE`."""
         return next(self.start(contender, BOTH, device)).results
@@ -84,9 +95,7 @@ class Case(abc.ABC):
         for trial in case.start(contender, passes, device):
             plain, truth = _baseline(case, device)
             judged = [judge(n, x, plain[n], truth[n], self.dtype, self.ordinary) for n, x in trial.results.items()]
-            if not is_ours(contender) or contender.endswith("saved"):
-                allowance = _EIGHT_BIT_ALLOWANCE if is_ours(contender) else _PEER_ALLOWANCE
-                judged = [replace(accuracy, limit=accuracy.limit + allowance) for accuracy in judged]
+            judged = [replace(accuracy, limit=accuracy.limit + case.allowance(contender)) for accuracy in judged]
             worst = max(judged, key=lambda accuracy: (not accuracy.passed, accuracy.error / accuracy.limit))
             if not worst.passed:
                 raise WrongResultError(worst)
@@ -185,7 +194,7 @@ class OpCase(Case):
 
     def start(self, contender: str, passes: str, device: torch.device) -> Iterator[Trial]:
         self.require_room(contender, device)
-        name = contender.partition(", ")[2]
+        name = contender.partition(", ")[2].partition(", ")[0]
         requested = name if name in self.family.names else "auto"
         facts: dict[str, Any] = self.backend_facts(requested, device) if is_ours(contender) else {}
         inputs = self.inputs(device)

@@ -14,6 +14,7 @@ import torch
 from mmvto_fast.bench.case import OpCase, UnavailableError, WrongResultError
 from mmvto_fast.bench.cases import model_cases
 from mmvto_fast.bench.cases.conv import ConvCase, NormConvCase
+from mmvto_fast.bench.cases.quantize import Int8ConvCase
 from mmvto_fast.bench.check import BOTH
 from mmvto_fast.bench.isolation import ChildFailedError, call_isolated
 from mmvto_fast.bench.tables import aligned, formatted
@@ -30,7 +31,7 @@ _TIMEOUT_SECONDS = 600.0
 _MOST_PROCESSES, _PROCESS_BYTES = 12, 2**30  # each has a CUDA context
 # In tokens or pixels: more than one tile and not a whole number of them, yet quick in fp64.
 _CHECKED_GRID = (13, 11)
-_CHECKED_CHANNELS = 72  # of a conv, likewise
+_CHECKED_CHANNELS, _CHECKED_INT8_CHANNELS = 72, 144  # of a conv, likewise
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def checked_cases(config: UDiTConfig) -> list[OpCase]:
         cases += [NormConvCase(shape, dtype, groups=8, kernel=kernel) for kernel in (3, 1)]
         cases += [ConvCase(shape, dtype, form) for form in ("3x3", "1x1", "down", "up")]
         cases.append(ConvCase((2, math.prod(_CHECKED_GRID), _CHECKED_CHANNELS), dtype, "linear"))
+        cases.append(Int8ConvCase((2, _CHECKED_INT8_CHANNELS, *_CHECKED_GRID), dtype))
+        cases.append(Int8ConvCase((2, math.prod(_CHECKED_GRID), _CHECKED_INT8_CHANNELS), dtype, "linear"))
     return cases
 
 

@@ -11,12 +11,14 @@ import torch
 
 from mmvto_fast.bench.case import OpCase, WrongResultError
 from mmvto_fast.bench.cases import model_cases
+from mmvto_fast.bench.cases.quantize import Int8ConvCase, RoundTripCase
 from mmvto_fast.bench.check import BOTH, FORWARD
 from mmvto_fast.bench.doctor import checked_cases, installed_version
 from mmvto_fast.environment import environment
 from mmvto_fast.formats import shortened
 from mmvto_fast.model.precision import exact_convs
 from mmvto_fast.model.udit import UDiT
+from mmvto_fast.ops.quantize.api import select_quantizer
 from mmvto_fast.ops.tensors import dtype_name
 
 PASSED = Path(__file__).with_name("passed.json")  # by GPU, the kernels that `doctor` has found right on one
@@ -54,6 +56,9 @@ def kernels_of(model: UDiT, resolution: tuple[int, int], batch: int, dtype: torc
                 break
         if case.form == "garments" and batch > 1:
             used.add((case.op, case.form, case.family.select("auto", case.like(device), "captured")))
+        if isinstance(case, RoundTripCase) and model.execution.quantize == "all":
+            backend = select_quantizer(model.execution.backend, case.like(device))
+            used |= {(Int8ConvCase.op, form, backend) for form in ("3x3", "linear")}
     return [
         (case, backend)
         for case in checked_cases(model.config)

@@ -21,6 +21,7 @@ from mmvto_fast.bench.timing import timed_rows
 from mmvto_fast.cli import options
 from mmvto_fast.environment import default_device
 from mmvto_fast.formats import brief, check_count
+from mmvto_fast.ops.quantize.api import QUANTIZE_MODES
 from mmvto_fast.ops.tensors import FLOAT_DTYPES, dtype_name
 
 MAX_AXES, MAX_SIZE = 8, 10**12
@@ -41,6 +42,7 @@ _LAYOUT = typer.Option(
     help="Maps: channels-last (default) or contiguous. Attention: tokens-first (default) or heads-first."
 )
 _BACKEND = typer.Option(help="auto (default), one of the op's backends, or all. May be repeated.")
+_QUANTIZE = typer.Option(help="norm_conv: saved or all, timed beside the exact op. May be repeated.")
 _PASSES = typer.Option(help="forward, backward or forward+backward. May be repeated. Default: the first and the last.")
 _OUTFITS = typer.Option(
     help="Garments: a 1 for each slot that is present, such as 110 (default) or, by sample, 110,001."
@@ -61,6 +63,7 @@ def bench(
     outfits: Annotated[str | None, _OUTFITS] = None,
     cond_tokens: Annotated[int | None, typer.Option(min=0, help="KV-concat: added keys; 6 by default.")] = None,
     backend: Annotated[list[str] | None, _BACKEND] = None,
+    quantize: Annotated[list[str] | None, _QUANTIZE] = None,
     passes: Annotated[list[str] | None, _PASSES] = None,
     peers: Annotated[bool, typer.Option(help="Time eager PyTorch and the libraries too.")] = True,
     compiled: Annotated[
@@ -77,7 +80,11 @@ def bench(
     timed_passes = [_one_of("passes", name, case.passes) for name in dict.fromkeys(passes or [FORWARD, BOTH])]
     everyone = case.contenders(device)
     named = [f"ours, {_one_of('backend', name, ['auto', 'all', *case.family.names])}" for name in backends]
-    ours = filter(is_ours, everyone) if "all" in backends else (name.removesuffix(", auto") for name in named)
+    ours = list(filter(is_ours, everyone)) if "all" in backends else [name.removesuffix(", auto") for name in named]
+    modes = [mode for mode in quantize or () if _one_of("quantize", mode, QUANTIZE_MODES) != "none"]
+    if modes and op != NormConvCase.op:
+        raise ValueError(f"--quantize does not apply to {op}")
+    ours += [f"{name}, {mode}" for name in ours for mode in modes if name != "ours, reference"]
     others = [name for name in everyone if not is_ours(name) and (compiled if name in COMPILED else peers)]
     contenders, is_wrong = list(dict.fromkeys([*ours, *others])), False
     case.require_room("ours", device)

@@ -50,9 +50,11 @@ BATCH_SIZE = typer.Option(min=1, help="Samples in one optimiser step, over all r
 MICRO_BATCH = typer.Option(min=1, help="Samples in one forward pass on one rank.")
 BACKEND = typer.Option(help=f"One of {', '.join(MODEL_BACKENDS)}.")
 RECOMPUTE = typer.Option(help=f"What the backward pass computes again to save memory: {', '.join(RECOMPUTE_LEVELS)}.")
-QUANTIZE = typer.Option(help="none, or saved to keep activations in 8 bits for the backward pass: half the memory.")
+QUANTIZE = typer.Option(
+    help="none; saved keeps activations in 8 bits for the backward pass; all also multiplies in INT8."
+)
 PRECISION = typer.Option(help=f"One of {', '.join(PRECISIONS)}; auto is bf16 autocast where the hardware has bf16.")
-OPTIMIZER = typer.Option(help="adam, or adam8bit from torchao.")
+OPTIMIZER = typer.Option(help="adam; adam8bit, from torchao; or adam8bit-bf16, which also keeps the weights in bf16.")
 EMA = typer.Option(help="Where the weights' average lives: device, host or off.")
 CUDA_GRAPHS = typer.Option(help="On a GPU, replay each pass as a CUDA graph.")
 PARALLEL = typer.Option(help="With several ranks: ddp or fsdp.")

@@ -42,6 +42,7 @@ def sample(
     resolution: Annotated[str | None, options.RESOLUTION] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Pictures sampled at once.")] = None,
     backend: Annotated[str, options.BACKEND] = "auto",
+    quantize: Annotated[str, typer.Option(help="none, or all to multiply in INT8: faster, and less exact.")] = "none",
     precision: Annotated[str, options.PRECISION] = "auto",
     as_json: options.AsJson = False,
 ) -> None:
@@ -76,7 +77,7 @@ def sample(
     size = options.parse_resolution(resolution) if resolution else None
     checkpoint, out = checkpoint.expanduser().resolve(), out.expanduser()
     context.with_resource(output.held_output(out))
-    pipeline = TryOnPipeline.from_pretrained(checkpoint, size, backend=backend, precision=precision)
+    pipeline = TryOnPipeline.from_pretrained(checkpoint, size, backend=backend, quantize=quantize, precision=precision)
     if features:
         features.check_model(pipeline.fingerprint, pipeline.resolution)
     if wanted:
@@ -116,6 +117,7 @@ def sample(
         "layout": layout,
         "person_features": person_features and str(person_features.expanduser().resolve()),
         "precision": pipeline.precision,
+        **({"quantize": quantize} if quantize == "all" else {}),  # the other modes give the same pictures
         "backends": pipeline.backends(),
         "environment": environment(pipeline.device),
     }

@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mmvto_fast.model.conditions import GARMENT_KINDS
+from mmvto_fast.model.synthetic import random_batch
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.execution import is_plain
+from mmvto_fast.nn.fused import ROUNDED_WEIGHTS
 from mmvto_fast.ops.torch_internals import forward_hooks
 
 # Layers on one vector a sample, which the fused path runs in their weights' precision.
 _KEPT_PRECISE = {"film", "modulation", "token_kv", "time_embedding", "layout_embeddings"}
+_CALIBRATION_TIMES, _CALIBRATION_TOKENS = (0.02, 0.35, 0.65, 0.98), 4  # tokens on each side
 _FINGERPRINT_VALUES = 256  # from each tensor
 
 
@@ -48,7 +52,24 @@ def frozen_copy(model: UDiT, dtype: torch.dtype, device: torch.device) -> UDiT:
             setattr(layer, name, buffer.to(device))
         if isinstance(layer, nn.Linear) and is_quantised(layer.weight):
             layer.forward = partial(_quantised_forward, layer, layer.forward)  # type: ignore[method-assign]
+        vars(layer).pop(ROUNDED_WEIGHTS, None)  # if the model was frozen already
+    if frozen.execution.quantize == "all" and frozen.execution.is_fused:
+        _round_weights(frozen, dtype, device)
     return frozen
+
+
+@torch.no_grad()
+def _round_weights(model: UDiT, dtype: torch.dtype, device: torch.device) -> None:
+    """Once, balanced for a seeded batch of noise. So a picture depends on neither its batch nor earlier calls."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            setattr(layer, ROUNDED_WEIGHTS, {})
+    side, t = _CALIBRATION_TOKENS * model.config.stride, torch.tensor(_CALIBRATION_TIMES, device=device)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        images, conditions = random_batch([len(GARMENT_KINDS)] * len(t), (side, side))
+    with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False):
+        model(images.to(device), t, conditions.to(device))
 
 
 def is_quantised(weight: Tensor) -> bool:

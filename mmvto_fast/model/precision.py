@@ -1,4 +1,4 @@
-"""The precision that a step computes in. Weights stay fp32."""
+"""The precision that a step computes in."""
 
 import contextlib
 from collections.abc import Iterator

@@ -148,8 +148,8 @@ class UDiT(Switchable):
             of a backend, which applies to the ops that have it.
         recompute: what the backward pass computes again instead of keeping: "none", "cheap", "block" or "max". The
             reference has no cheap level, and uses `torch.utils.checkpoint` for the last two.
-        quantize: "saved" keeps that in 8 bits. The prediction stays as it is, and the gradients move a little. The
-            reference is always exact.
+        quantize: "saved" keeps that in 8 bits. The prediction stays as it is, and the gradients move a little.
+            "all" also multiplies in INT8, which moves both. The reference is always exact.
     """
 
     def __init__(

@@ -17,11 +17,10 @@ from mmvto_fast.ops.attention.api import garment_form, pinned, select_attention
 from mmvto_fast.ops.attention.projected import AttendToGarments
 from mmvto_fast.ops.conv import blocks
 from mmvto_fast.ops.conv.api import Convolution, NormConv
-from mmvto_fast.ops.conv.passes import select_conv
+from mmvto_fast.ops.conv.passes import quantized, select_conv
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import distinct
 from mmvto_fast.ops.norm.api import NORM, FiLMGroupNorm, Norm, NormParameters, checked_parameters
-from mmvto_fast.ops.quantize.api import select_quantizer
 from mmvto_fast.ops.tensors import check_tensor, compute_dtype, is_ordinary
 from mmvto_fast.ops.tokens.api import TOKENS, AdaLNLinear, GeluLinear, SplitHeads
 
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
     from mmvto_fast.nn.blocks import Context, DiTBlock, ResBlock
 
 Film = tuple[Any, Any]  # scale and shift, each a tensor or None
+
+ROUNDED_WEIGHTS = "rounded_weights"  # the attribute in which a frozen layer keeps its INT8 weight, by backend
 
 # By whether a conv is transposed, and by its kernel size, stride and padding.
 _FORMS = {
@@ -65,8 +66,11 @@ def conv_for(layer: Any, x: Tensor, execution: Execution) -> Conv | None:
     backend = select_conv(execution.backend_for("conv"), x, form, weight.shape[:2], dtype, insists=False)
     if backend == "reference":
         return None
-    quantizer = None if execution.quantize == "none" else select_quantizer(execution.backend, x)
-    return Conv(form, dtype, backend, keeps_operands=execution.recompute == "none", quantizer=quantizer)
+    conv = Conv(form, dtype, backend, keeps_operands=execution.recompute == "none")
+    conv = quantized(conv, execution.quantize, execution.backend, x, weight)
+    if conv.int8 and (frozen := getattr(layer, ROUNDED_WEIGHTS, None)) is not None:
+        return conv._replace(rounded_weight=frozen.setdefault(conv.backend, []))
+    return conv
 
 
 def norm_for(layer: Any, x: Tensor, execution: Execution, kind: type[nn.Module] = nn.GroupNorm) -> Norm | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mmvto_fast.ops.torch_internals import TRACING_TENSORS, in_dispatch_mode, is_transformed
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}  # as `DType` in csrc/dtype.h
+DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOAT_DTYPES, torch.int8))}  # as `DType` in csrc/dtype.h
 VECTOR_BYTES = 16  # the most that a GPU's thread reads at once
 _REAL_TENSORS = (Tensor, nn.Parameter)
 

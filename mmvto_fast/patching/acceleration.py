@@ -31,8 +31,8 @@ def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None, qu
     Args:
         backend: for every fused module; "reference" brings back plain PyTorch. By default, "auto" takes the place of
             "reference", and any other backend that a module was given is kept.
-        quantize: "saved" keeps the fused convs' inputs in 8 bits for the backward pass, and "none" exactly. By
-            default each module keeps its setting.
+        quantize: "saved" keeps the fused convs' inputs in 8 bits for the backward pass, "all" also multiplies in
+            INT8, and "none" is exact. By default each module keeps its setting.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

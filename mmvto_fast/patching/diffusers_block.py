@@ -88,7 +88,7 @@ def _whole(block: Any, x: Tensor, temb: Tensor | None, norm1: Norm, norm2: Norm)
         return None
     shortcut = block.conv_shortcut
     layers = [block.conv1, block.conv2] + ([] if shortcut is None else [shortcut])
-    convs = [block.norm1.conv_after(layer, x, norm2) for layer in layers]
+    convs = [block.norm1.conv_after(layer, x, norm2, layer is shortcut) for layer in layers]
     if any(conv is None for conv in convs):
         return None
     inner = any(conv.channels_last for conv in convs[:2])

@@ -4,6 +4,7 @@ One rule keeps other people's models right: code that we do not run ourselves, b
 layer, receives the dtype and the memory format that it received from PyTorch's own norm.
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -56,9 +57,12 @@ class FusedGroupNorm(FiLMGroupNorm):
         operands = x.contiguous(memory_format=memory_format), self.num_groups, self.weight, self.bias, *film
         return film_group_norm(*operands, pre_bias=pre_bias, eps=self.eps, activation=activation, backend=norm.backend)
 
-    def conv_after(self, layer: Any, x: Tensor, norm: Norm) -> Conv | None:
+    def conv_after(self, layer: Any, x: Tensor, norm: Norm, is_shortcut: bool = False) -> Conv | None:
         """How our op stands in for a conv that keeps a map's size, or None if the layer must be called."""
-        conv = conv_for(layer, x, self.execution)
+        execution = self.execution
+        if is_shortcut and execution.quantize == "all":  # it carries the whole signal, so it stays exact
+            execution = replace(execution, quantize="saved")
+        conv = conv_for(layer, x, execution)
         if conv is None or conv.form not in ("3x3", "1x1") or x.numel() == 0:
             return None
         channels_last = (

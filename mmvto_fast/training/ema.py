@@ -16,7 +16,7 @@ class MovingAverage:
 
     def __init__(self, parameters: Mapping[str, Tensor], decay: float, on_host: bool) -> None:
         self.tensors = {
-            name: parameter.detach().to("cpu", copy=True) if on_host else parameter.detach().clone()
+            name: parameter.detach().to("cpu" if on_host else parameter.device, torch.float32, copy=True)
             for name, parameter in parameters.items()
         }
         self._parameters = parameters
@@ -29,8 +29,8 @@ class MovingAverage:
         weight = 1 - min(self._decay, step / (step + 9))
         averages = [local(average) for average in self.tensors.values()]
         weights = [local(parameter) for parameter in self._parameters.values()]
-        if self._on_host:
+        if self._on_host or weights[0].dtype != torch.float32:
             for average, current in zip(averages, weights, strict=True):
-                average.lerp_(current.cpu(), weight)
+                average.lerp_(current.to(average.device).float(), weight)
         else:
             lerp_each_(averages, weights, weight)

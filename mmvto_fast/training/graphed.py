@@ -84,12 +84,12 @@ class GraphedPasses:
                 parameter.grad = gradient
         self._capture_new_buckets()
         self._flat.zero_()
-        total = self._flat.new_zeros(())
+        total = self._flat.new_zeros((), dtype=torch.float32)
         for share, fetch in batches:
             total += self._add_gradients(fetch(), total.new_full((), share / self._ranks))
         if self._ranks > 1:
             dist.all_reduce(self._flat)
-        norm = torch.linalg.vector_norm(torch.stack(norm_each(self._flat.split(2**24))))
+        norm = torch.linalg.vector_norm(torch.stack(norm_each(self._flat.split(2**24))).float())
         self._flat.mul_((clip / (norm + 1e-6)).clamp(max=1))  # as `clip_grad_norm_`
         return total * self._ranks, norm
 

@@ -19,7 +19,7 @@ from mmvto_fast.training import draws
 from mmvto_fast.training.ema import MovingAverage
 from mmvto_fast.training.graphed import GraphedPasses
 from mmvto_fast.training.loader import Loaded
-from mmvto_fast.training.optimizer import make_optimizer, optimizer_tensors, set_learning_rate
+from mmvto_fast.training.optimizer import make_optimizer, optimizer_tensors, set_learning_rate, weight_dtype
 from mmvto_fast.training.parallel import compile_blocks, distribute, stand_in_batch, whole
 from mmvto_fast.training.ranks import Ranks
 from mmvto_fast.training.recipe import Recipe
@@ -68,6 +68,7 @@ class Learner:
         self.udit = UDiT(config, recipe.backend, recipe.recompute, recipe.quantize)
         if initial_weights is not None:
             self.udit.load_state_dict(storage.read_weights(initial_weights, self.udit.state_dict(), "cpu"))
+        self.udit.to(weight_dtype(recipe.optimizer))
         self._graphed = None
         if replays_graphs(recipe, ranks):
             self.model: nn.Module = self.udit.to(ranks.device)
@@ -137,6 +138,8 @@ class Learner:
 
     def update(self, step: int, is_sound: Tensor) -> None:
         set_learning_rate(self._optimizer, self._recipe.learning_rate_at(step))
+        if weight_dtype(self._recipe.optimizer) != torch.float32:  # every rank, and a resumed run, must round alike
+            torch.manual_seed(draws.hashed(self._recipe.seed, "rounding", step))
         update_if(self._optimizer, is_sound)
 
     def update_average(self, step: int) -> None:
@@ -158,7 +161,7 @@ class Learner:
         for name, tensor in (self._average.tensors if self._average else self._parameters).items():
             gathered = whole(tensor.detach())
             if self._ranks.is_leader:
-                weights[name] = gathered.cpu()
+                weights[name] = gathered.to("cpu", torch.float32)
         return weights
 
     def backends(self, resolution: tuple[int, int], micro_batch: int) -> dict[str, str]:

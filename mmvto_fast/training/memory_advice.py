@@ -43,4 +43,6 @@ def _remedies(recipe: Recipe, stage: Stage, ranks: Ranks) -> Iterator[str]:
             yield "--optimizer adam8bit"
     if recipe.quantize == "none":
         yield "--quantize saved"
+    if recipe.parallel != "fsdp" and recipe.optimizer != "adam8bit-bf16":
+        yield "--optimizer adam8bit-bf16"
     yield "a smaller --preset or --resolution"

@@ -6,12 +6,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-OPTIMIZERS = ("adam", "adam8bit")
+OPTIMIZERS = ("adam", "adam8bit", "adam8bit-bf16")  # each is leaner, and less exact, than the one before
 BETAS = (0.9, 0.99)
 
 
+def weight_dtype(kind: str) -> torch.dtype:
+    """In which this optimiser expects the weights, and so their gradients."""
+    return torch.bfloat16 if kind == "adam8bit-bf16" else torch.float32
+
+
 def make_optimizer(parameters: Iterable[nn.Parameter], kind: str, learning_rate: float) -> Optimizer:
-    """`adam` is PyTorch's fused Adam, with 8 bytes of state a parameter; `adam8bit` is torchao's, with about 2."""
+    """`adam` is PyTorch's fused Adam, with 8 bytes of state a parameter; `adam8bit` is torchao's, with about 2.
+
+    `adam8bit-bf16` also rounds bf16 weights stochastically, from PyTorch's global generator. Rounding to nearest would
+    lose every update under 0.2% of its weight.
+    """
     if kind not in OPTIMIZERS:
         raise ValueError(f"optimizer must be one of {', '.join(OPTIMIZERS)}, got {kind!r}")
     if kind == "adam":
@@ -19,8 +28,8 @@ def make_optimizer(parameters: Iterable[nn.Parameter], kind: str, learning_rate:
     try:
         from torchao.optim import Adam8bit
     except ModuleNotFoundError as error:
-        raise ValueError("the adam8bit optimizer needs torchao: pip install 'mmvto_fast[torchao]'") from error
-    return Adam8bit(parameters, learning_rate, BETAS)
+        raise ValueError(f"the {kind} optimizer needs torchao: pip install 'mmvto_fast[torchao]'") from error
+    return Adam8bit(parameters, learning_rate, BETAS, bf16_stochastic_round=weight_dtype(kind) == torch.bfloat16)
 
 
 def set_learning_rate(optimizer: Optimizer, learning_rate: float) -> None:

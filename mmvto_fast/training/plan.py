@@ -16,9 +16,8 @@ from mmvto_fast.model.config import UDiTConfig
 from mmvto_fast.model.precision import resolve_precision
 from mmvto_fast.model.udit import UDiT
 from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
-from mmvto_fast.ops.quantize.api import QUANTIZE_MODES
 from mmvto_fast.training.graphed import garment_multiple
-from mmvto_fast.training.optimizer import OPTIMIZERS
+from mmvto_fast.training.optimizer import OPTIMIZERS, weight_dtype
 from mmvto_fast.training.parallel import PARALLEL_MODES, shard_units
 from mmvto_fast.training.ranks import Ranks
 from mmvto_fast.training.recipe import MAX_BATCH, Recipe, check_setting, default_micro_batch
@@ -32,7 +31,7 @@ _FIXED_ROOM, _ROOM_PER_ACTIVATION_BYTE = GIB, 0.1
 _POOL_PER_ACTIVATION_BYTE = 0.25
 # The image, the agnostic image and three garments in fp32, before and after condition dropout.
 _BATCH_BYTES_PER_PIXEL = 2 * 5 * 3 * 4
-# torchao keeps one fp32 scale for each block of values, and leaves small or ragged tensors in fp32.
+# torchao keeps one fp32 scale for each block of values, and leaves small or ragged tensors as the weights are.
 _QUANTIZED_BLOCK, _LEAST_QUANTIZED = 256, 4096
 # Under FSDP2 one unit's weights and gradients are whole at a time, each with a copy in a collective's buffer, and the
 # next unit's weights are on their way.
@@ -77,14 +76,16 @@ class Setup:
 
     @property
     def approximations(self) -> int:
-        return (self.optimizer != "adam") + (self.quantize != "none")
+        """bf16 weights count as more than the other two together."""
+        return {"adam": 0, "adam8bit": 1, "adam8bit-bf16": 3}[self.optimizer] + (self.quantize != "none")
 
     @property
     def replays_graphs(self) -> bool:
         return self.cuda_graphs and self.device_type == "cuda" and (self.parallel == "ddp" or self.ranks == 1)
 
     def count(self, samples: int) -> PassCount:
-        settings = self.backend, self.recompute, self.precision, self.device_type, self.quantize
+        precision = "all bf16" if weight_dtype(self.optimizer) == torch.bfloat16 else self.precision
+        settings = self.backend, self.recompute, precision, self.device_type, self.quantize
         return count_pass(self.config, self.resolution, (self.garments,) * samples, *settings)
 
 
@@ -117,14 +118,17 @@ def _plan(setup: Setup, count: PassCount, counted_samples: int, samples: int) ->
     scale = samples // counted_samples
     sizes, largest_unit = _parameter_sizes(setup.config)
     shards = min(setup.ranks, setup.ranks_per_node) if setup.parallel == "fsdp" else 1
-    weights = 4 * sum(sizes) // shards
+    itemsize = weight_dtype(setup.optimizer).itemsize
+    weights = itemsize * sum(sizes) // shards
     # Without graphs, accumulation or other ranks, the gradients appear only as the activations go.
     holds_gradients = setup.replays_graphs or setup.ranks > 1 or setup.samples_per_rank > samples
     memory = {
         "weights": weights,
         "gradients": weights if holds_gradients else count.peak_with_gradients - count.peak,
-        "optimizer": 2 * weights if setup.optimizer == "adam" else 2 * sum(map(_quantized_bytes, sizes)),
-        "ema": weights if setup.ema == "device" else 0,
+        "optimizer": 2 * weights
+        if setup.optimizer == "adam"
+        else 2 * sum(_quantized_bytes(n, itemsize) for n in sizes),
+        "ema": 4 * sum(sizes) // shards if setup.ema == "device" else 0,
         "gathered": _GATHERED_COPIES * 4 * largest_unit if shards > 1 else 0,
         "batch": samples * math.prod(setup.resolution) * _BATCH_BYTES_PER_PIXEL,
         "activations": count.peak * scale,
@@ -142,16 +146,16 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
 
     Recomputation is paid for every sample, and sharding or an EMA on the host less often, so those are tried before a
     higher level. Without CUDA graphs the host sets the pace, which costs more than any level. 8-bit Adam and 8-bit
-    activations change the result, so one of them comes after all else, and both last. A micro-batch too small to fill a
-    card is worse than a higher level.
+    activations change the result, so one of them comes after all else, then both, and bf16 weights last. A
+    micro-batch too small to fill a card is worse than a higher level.
     """
     choices = {
         "cuda_graphs": (True, False) if setup.cuda_graphs and setup.device_type == "cuda" else (setup.cuda_graphs,),
         "recompute": RECOMPUTE_LEVELS,
         "parallel": PARALLEL_MODES if setup.ranks > 1 else PARALLEL_MODES[:1],
         "ema": ("off",) if setup.ema == "off" else ("device", "host"),
-        "quantize": QUANTIZE_MODES,
-        "optimizer": OPTIMIZERS,
+        "quantize": ("none", "saved"),  # "all" takes no less memory
+        "optimizer": OPTIMIZERS if setup.precision == "bf16" else OPTIMIZERS[:-1],
     }
     values: list[Sequence[Any]] = [
         (getattr(setup, name),) if name in fixed else options for name, options in choices.items()
@@ -162,7 +166,7 @@ def fit(setup: Setup, budget: int, fixed: Collection[str] = ()) -> Setup:
         raise ValueError("fsdp divides the optimiser's state and the EMA itself: use --optimizer adam --ema device")
     filling = min(setup.samples_per_rank, default_micro_batch(setup.resolution))
     sizes = [min(setup.micro_batch, setup.samples_per_rank)] if "micro_batch" in fixed else [filling, 1]
-    for approximations, size in itertools.product(range(3), sizes):
+    for approximations, size in itertools.product(sorted({one.approximations for one in candidates}), sizes):
         for candidate in candidates:
             if candidate.approximations == approximations and _needed(candidate, size) <= budget:
                 return (
@@ -199,6 +203,8 @@ def fit_recipe(recipe: Recipe, ranks: Ranks, budget: int, fixed: Collection[str]
             replace(stage, micro_batch=_micro_batch(replace(setup, resolution=stage.resolution), budget))
             for stage in stages
         )
+    if weight_dtype(setup.optimizer) == torch.bfloat16:
+        recipe = replace(recipe, precision="bf16")
     return replace(recipe, stages=stages, **{name: getattr(setup, name) for name in _RECIPE_SETTINGS})
 
 
@@ -222,6 +228,6 @@ def _parameter_sizes(config: UDiTConfig) -> tuple[tuple[int, ...], int]:
     return tuple(parameter.numel() for parameter in model.parameters()), max(units)
 
 
-def _quantized_bytes(size: int) -> int:
+def _quantized_bytes(size: int, itemsize: int) -> int:
     quantized = size >= _LEAST_QUANTIZED and size % _QUANTIZED_BLOCK == 0
-    return size + 4 * size // _QUANTIZED_BLOCK if quantized else 4 * size
+    return size + 4 * size // _QUANTIZED_BLOCK if quantized else itemsize * size

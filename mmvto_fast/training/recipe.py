@@ -98,8 +98,10 @@ class Recipe:
             raise ValueError("a recipe needs a preset or a checkpoint to start from")
         if self.steps > MAX_STEPS:
             raise ValueError(f"the stages must have at most {MAX_STEPS:,} steps together, got {self.steps:,}")
-        if self.parallel == "fsdp" and (self.optimizer == "adam8bit" or self.ema == "host"):
+        if self.parallel == "fsdp" and (self.optimizer != "adam" or self.ema == "host"):
             raise ValueError("fsdp divides the optimiser's state and the EMA itself: use --optimizer adam --ema device")
+        if self.optimizer == "adam8bit-bf16" and self.precision != "bf16":
+            raise ValueError("adam8bit-bf16 keeps the weights in bf16, so it needs --precision bf16")
 
     @property
     def steps(self) -> int:

@@ -108,8 +108,10 @@ class Run:
             f"{stage.width}; batch {self.recipe.batch_size} (ranks {self.ranks.count}, micro-batch "
             f"{len(micro_batches[0])}); {self.precision} on {self.ranks.device.type}; "
             + ", ".join(f"{family} on {backend}" for family, backend in backends.items())
-            + "; activations saved in 8 bits" * (self.recipe.quantize == "saved")
-            + "; 8-bit Adam" * (self.recipe.optimizer == "adam8bit")
+            + "; activations saved in 8 bits" * (self.recipe.quantize != "none")
+            + "; matmuls in INT8" * (self.recipe.quantize == "all")
+            + "; 8-bit Adam" * (self.recipe.optimizer != "adam")
+            + "; bf16 weights" * (self.recipe.optimizer == "adam8bit-bf16")
         )
 
     def start_update(self, is_sound: Tensor, report: Tensor) -> Tensor:

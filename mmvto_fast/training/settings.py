@@ -83,6 +83,9 @@ def make_recipe(
         if settings.get(key, PROCEDURAL) != PROCEDURAL:
             settings[key] = str(Path(settings[key]).expanduser().resolve())
 
+    if settings.get("optimizer") == "adam8bit-bf16" and settings.get("precision", "auto") == "auto":
+        settings["precision"] = "bf16"
+
     stages = _overridden(settings["stages"], resolutions, steps)
     if flags.get("micro_batch") is not None:
         stages = [replace(stage, micro_batch=None) for stage in stages]

@@ -57,7 +57,7 @@ def accumulate_gradients(
             with accumulating_in_place():
                 loss.backward()
         total += loss.detach()
-    return total, whole(nn.utils.clip_grad_norm_(model.parameters(), clip))
+    return total, whole(nn.utils.clip_grad_norm_(model.parameters(), clip)).float()
 
 
 def update_if_finite(optimizer: Optimizer, gradient_norm: float) -> bool:

@@ -35,7 +35,7 @@ PAPER_SAMPLING = Sampling()
 
 
 class TryOnPipeline:
-    """Samples from a frozen copy of `model`, on its backend. `model` itself is left as it is.
+    """Samples from a frozen copy of `model`, on its backend and with its `quantize`. `model` itself is left as it is.
 
     Garment kinds and layout answers that `model.trained_on` lacks are refused.
 
@@ -72,6 +72,7 @@ class TryOnPipeline:
         resolution: tuple[int, int] | None = None,
         *,
         backend: str = "auto",
+        quantize: str = "none",
         precision: str = "auto",
         device: torch.device | str | None = None,
         cuda_graphs: bool = True,
@@ -79,7 +80,7 @@ class TryOnPipeline:
         """Load a run or a saved model: by default on the GPU if there is one, at the resolution last trained at."""
         resolution = resolution or storage.trained_resolution(folder)
         storage.read_config(folder).check_resolution(*resolution)  # before the weights are read
-        model = UDiT.from_pretrained(folder, backend=backend)
+        model = UDiT.from_pretrained(folder, backend=backend, quantize=quantize)
         return cls(model, resolution, precision=precision, device=device or default_device(), cuda_graphs=cuda_graphs)
 
     def try_on(

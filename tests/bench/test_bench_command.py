@@ -138,3 +138,12 @@ def test_a_file_of_something_else_is_left_alone(tmp_path, content):
 def test_two_jobs_do_not_share_a_file(tmp_path):
     with claimed_file(tmp_path / "rows.jsonl"), pytest.raises(OSError, match="another job"):
         run(NORM, "--out", tmp_path / "rows.jsonl")
+
+
+def test_each_8_bit_mode_is_timed_beside_the_exact_op():
+    rows = rows_of("norm_conv --shape 1x32x9x7 --groups 4 --quantize saved --quantize all --passes forward+backward")
+    errors = {row["contender"]: row["error"] for row in rows}
+    assert list(errors) == ["ours", "ours, saved", "ours, all", "eager"]
+    assert errors["ours"] < errors["ours, all"] < 0.08
+    with pytest.raises(ValueError, match="--quantize does not apply to film_group_norm"):
+        run(NORM, "--quantize", "all")

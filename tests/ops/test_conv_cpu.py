@@ -33,14 +33,14 @@ def use_threads():
 def _guarded_workspace(monkeypatch):
     """It starts as NaN, and the kernel must leave what lies round it alone."""
 
-    def run(_, kernel, problem, device):
+    def run(self, kernel, problem, device):
         margin, held = 1024, []
 
         def allocate(floats):
             held.append(torch.full((floats + 2 * margin,), torch.nan))
             return held[0][margin:].data_ptr()
 
-        getattr(C, f"{kernel}_cpu")(problem, torch.get_num_threads(), allocate)
+        getattr(C, f"{kernel}_cpu")(problem, self.rounding, torch.get_num_threads(), allocate)
         assert torch.cat([held[0][:margin], held[0][-margin:]]).isnan().all()
 
     monkeypatch.setattr(native.Cpu, "run", run)

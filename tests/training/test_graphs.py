@@ -68,9 +68,10 @@ def test_one_sample_replays_on_other_pictures_kinds_and_weights(backend, recompu
     assert passes.graph_count == (1 if backend == "reference" else 2)
 
 
-def test_activations_in_8_bits_are_rounded_anew_in_each_replay():
+@pytest.mark.parametrize("quantize", ["saved", "all"])
+def test_8_bits_are_rounded_anew_in_each_replay(quantize):
     model = random_model()
-    model.configure(quantize="saved")
+    model.configure(quantize=quantize)
     passes = GraphedPasses(model, "v", "fp32", pytest.fail)
     assert_steps_as_plain_launches_do(
         passes, model, [[(2,)], [(2,)], [(2,)]], limit=1e-3

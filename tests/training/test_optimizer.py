@@ -77,3 +77,16 @@ def test_the_average_warms_up_to_its_decay(on_host):
         want = decay * want + (1 - decay) * step
         assert average.tensors["w"].item() == pytest.approx(want)
     assert average.tensors["w"].device.type == ("cpu" if on_host else DEVICE.type)
+
+
+def test_bf16_weights_follow_updates_far_under_their_last_digit():
+    pytest.importorskip("torchao")
+    parameter = nn.Parameter(torch.ones(64, 64, device=DEVICE, dtype=torch.bfloat16))
+    optimizer, average = make_optimizer([parameter], "adam8bit-bf16", 1e-4), MovingAverage({"w": parameter}, 0, False)
+    with torch.compiler.set_stance("force_eager"):
+        for step in range(1, 51):
+            parameter.grad = torch.ones_like(parameter)
+            optimizer.step()
+            average.update(step)
+    assert average.tensors["w"].dtype == torch.float32
+    assert 1 - average.tensors["w"].mean().item() == pytest.approx(50e-4, rel=0.05)

@@ -154,9 +154,9 @@ def test_a_deterministic_run_resumes_bit_for_bit_on_a_gpu(tmp_path, out, mode):
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
-def test_activations_in_8_bits_resume_bit_for_bit_and_follow_the_exact_run(out, recipe, unbroken, mode):
-    flags, straight = (*recipe, "--quantize", "saved", "--parallel", mode), out.with_name("straight")
-    assert "activations saved in 8 bits" in Launch(straight, *flags, ranks=2).finish()
+def test_8_bits_resume_bit_for_bit_and_follow_the_exact_run(out, recipe, unbroken, mode):
+    flags, straight = (*recipe, "--quantize", "all", "--parallel", mode), out.with_name("straight")
+    assert "activations saved in 8 bits; matmuls in INT8" in Launch(straight, *flags, ranks=2).finish()
     Launch(out, *flags, "--stop-at", 2, ranks=2).finish()
     Launch(out, "--resume", ranks=2).finish()
     assert_same_run(out, straight)

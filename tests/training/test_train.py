@@ -1,5 +1,6 @@
 """What one run of the command does and writes."""
 
+import functools
 import json
 import os
 import shutil
@@ -133,6 +134,7 @@ def _allocate_too_much():
         (("--learning-rate", "nan"), "learning_rate must be a number above 0"),
         (("--resolution", "102400x51200", "--steps", 1), "at most 8192"),
         (("--resolution", "1024x512", "--steps", 1, "--batch-size", 512, "--micro-batch", 512), "lower --micro-batch"),
+        (("--optimizer", "adam8bit-bf16"), "needs --precision bf16"),
         (("--tensorboard",), "mmvto_fast[tensorboard]"),
         (("--optimizer", "adam8bit"), "mmvto_fast[torchao]"),
     ],
@@ -170,3 +172,20 @@ def test_a_finished_run_resumes_to_nothing_even_if_its_first_weights_are_gone(ou
     config.write_text(config.read_text().replace(str(start), str(start / "gone")))
     Launch(out, "--resume").finish()
     assert_same_run(out, unbroken)
+
+
+def _without_compiling():
+    torch.compiler.set_stance("force_eager")  # torchao compiles its update for each shape
+
+
+def test_bf16_weights_resume_bit_for_bit_on_two_ranks_and_export_fp32(out, recipe, unbroken):
+    pytest.importorskip("torchao")
+    flags, straight = (*recipe, "--optimizer", "adam8bit-bf16", "--precision", "auto"), out.with_name("straight")
+    launch = functools.partial(Launch, ranks=2, prepare=_without_compiling)
+    assert "bf16 weights" in launch(straight, *flags).finish()
+    launch(out, *flags, "--stop-at", 2).finish()
+    launch(out, "--resume").finish()
+    assert_same_run(out, straight)
+    assert {weight.dtype for weight in weights(out).values()} == {torch.float32}
+    losses, exact = ([row["loss"] for row in rows(run) if "loss" in row] for run in (out, unbroken))
+    assert losses == pytest.approx(exact, rel=5e-2)

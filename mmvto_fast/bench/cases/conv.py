@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmvto_fast.bench.case import OpCase, Trial
+from mmvto_fast.bench.case import Case, OpCase, Trial, quantize_mode
 from mmvto_fast.bench.cases.norm import NormCase
 from mmvto_fast.bench.check import BACKWARD, BOTH, PASSES, Results
 from mmvto_fast.bench.rows import is_ours
 from mmvto_fast.ops.conv.api import Convolution, norm_conv
-from mmvto_fast.ops.conv.passes import CONV, select_conv, table_form
+from mmvto_fast.ops.conv.passes import CONV, quantized, select_conv, table_form
 from mmvto_fast.ops.conv.reference import conv_formula, norm_conv_formula
 from mmvto_fast.ops.conv.settings import Conv
 
@@ -99,6 +99,7 @@ class NormConvCase(_ByChannels, NormCase):
 
     out_channels: int | None = None
     kernel: int = 3
+    quantize: str = "none"  # which its contender names
 
     def __post_init__(self) -> None:
         if len(self.shape) != 4 or self.kernel not in (1, 3) or not self.silu:
@@ -124,7 +125,23 @@ class NormConvCase(_ByChannels, NormCase):
         return norm_conv_formula(inputs[0], self.groups, *inputs[1:-1], residual=inputs[-1])
 
     def fused(self, backend: str, *inputs: Any) -> Tensor:
-        return norm_conv(inputs[0], self.groups, *inputs[1:-1], residual=inputs[-1], backend=backend)
+        return norm_conv(
+            inputs[0], self.groups, *inputs[1:-1], residual=inputs[-1], quantize=self.quantize, backend=backend
+        )
+
+    def as_run_by(self, contender: str) -> Case:
+        return replace(self, quantize=quantize_mode(contender))
+
+    def backend(self, requested: str, device: torch.device) -> str:
+        conv, weight = (
+            Conv(self.form, self.dtype, super().backend(requested, device)),
+            torch.empty(self.channels, device="meta"),
+        )
+        return (
+            conv.backend
+            if conv.backend == "reference"
+            else quantized(conv, self.quantize, requested, self.like(device), weight).backend
+        )
 
     def work(self, passes: str) -> dict[str, float]:
         multiplies = math.prod(self.shapes()["residual"]) * self.shape[1] * self.kernel**2

@@ -1,4 +1,4 @@
-"""The way of a saved map to 8 bits and back."""
+"""The way of a saved map to 8 bits and back, and the INT8 convs."""
 
 import math
 from typing import Any
@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.bench.case import OpCase
+from mmvto_fast.bench.cases.conv import ConvCase
 from mmvto_fast.bench.check import BOTH
+from mmvto_fast.ops.conv.api import Convolution
+from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.quantize.api import QUANTIZE, RUN, from_eight_bits, to_eight_bits
 
 
@@ -50,3 +53,45 @@ class RoundTripCase(OpCase):
 
     def work(self, passes: str) -> dict[str, float]:
         return {"least_bytes": 2 * math.prod(self.shape) * (self.dtype.itemsize + 1)}
+
+
+def _on_grid(values: Tensor) -> Tensor:
+    """Integers, of which each row and each column along the last two axes reach both −127 and 127."""
+    places = (32 * values).round().clamp(-127, 127)
+    (rows, columns), period = (
+        (torch.arange(size, device=values.device) for size in values.shape[-2:]),
+        min(values.shape[-2:]),
+    )
+    diagonal = (rows[:, None] + columns) % period
+    return places.masked_fill(diagonal == 0, 127).masked_fill(diagonal == 1, -127)
+
+
+class Int8ConvCase(ConvCase):
+    """The operands of all three passes lie on their grids, so INT8 must give the exact conv."""
+
+    op = "INT8 conv"
+    family = QUANTIZE
+
+    def backend(self, requested: str, device: torch.device) -> str:
+        return QUANTIZE.select(requested, self.like(device))
+
+    def stored(self, name: str, values: Tensor) -> Tensor:
+        if name == "conv_weight":
+            values = _on_grid(values.movedim((0, 1), (-2, -1))).movedim((-2, -1), (0, 1)) / 2**11
+        elif name == "x":
+            values = self._map_on_grid(values)
+        return values.contiguous(memory_format=torch.channels_last if values.dim() == 4 else torch.contiguous_format)
+
+    def formula(self, *inputs: Tensor) -> Tensor:
+        return self._with_gradient_on_grid(super().formula(*inputs))
+
+    def fused(self, backend: str, *inputs: Tensor) -> Tensor:
+        conv = Conv(self.form, self.dtype, self.backend(backend, inputs[0].device), int8=True)
+        return self._with_gradient_on_grid(Convolution.apply(*inputs, *[None] * (4 - len(inputs)), conv)[0])
+
+    def _map_on_grid(self, values: Tensor) -> Tensor:
+        return _on_grid(values.flatten(2)).view(values.shape) / 2**5
+
+    def _with_gradient_on_grid(self, y: Tensor) -> Tensor:
+        y.register_hook(self._map_on_grid)
+        return y.clone()

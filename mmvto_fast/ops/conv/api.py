@@ -12,7 +12,7 @@ from mmvto_fast.ops.conv.reference import conv_formula
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.dispatch import distinct, first_derivative_only, inputs_of
 from mmvto_fast.ops.norm.api import NORM, Norm, NormParameters, checked_parameters, film_group_norm
-from mmvto_fast.ops.quantize.api import check_quantize, select_quantizer
+from mmvto_fast.ops.quantize.api import check_quantize
 from mmvto_fast.ops.tensors import check_tensor, compute_dtype, dtype_name, is_channels_last, map_format
 
 
@@ -41,7 +41,8 @@ def norm_conv(
         conv_weight, conv_bias: [C_out, C, 3, 3] or [C_out, C, 1, 1], and [C_out].
         weight, bias, scale, shift: the norm's, as `film_group_norm` takes them.
         residual: [N, C_out, H, W]. The result has the wider of its dtype and the conv's.
-        quantize: "saved" keeps x in 8 bits, which leaves the result as it is and moves the gradients a little.
+        quantize: "saved" keeps x in 8 bits, which leaves the result as it is and moves the gradients a little. "all"
+            also multiplies in INT8, if both channel counts are multiples of 16.
         backend: "auto", "reference", "library", "triton", "cuda" or "cpu". "library" leaves the norm on "auto".
     """
     check_quantize(quantize)
@@ -66,8 +67,7 @@ def norm_conv(
         y = conv_formula(form, activated, conv_weight, None if conv_bias is None else conv_bias.to(dtype), residual)
     else:
         conv = Conv(form, dtype, conv_backend, norm_backend, channels_last=channels_last or conv_backend != "library")
-        if quantize != "none":
-            conv = conv._replace(quantizer=select_quantizer(backend, x))
+        conv = passes.quantized(conv, quantize, backend, x, conv_weight)
         x = x.contiguous(memory_format=map_format(conv.channels_last))
         operands = distinct((x, None, *parameters, conv_weight, conv_bias, residual))
         y = NormConv.apply(*operands, Norm(num_groups, eps, norm_backend), conv)

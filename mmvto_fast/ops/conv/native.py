@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.conv import triton
+from mmvto_fast.ops.conv.settings import Rounding
 from mmvto_fast.ops.dispatch import architecture_name, cpu_refusal, cuda_refusal
 from mmvto_fast.ops.native import C
 from mmvto_fast.ops.tensors import DTYPE_CODES, VECTOR_BYTES, addresses
@@ -81,12 +82,32 @@ class Cpu(Native):
     rebuilds_input = False
     refusal = staticmethod(cpu_refusal)
 
+    def __init__(self, rounding: Rounding | None = None) -> None:
+        grids = 0 if rounding is None or rounding.grids is None else rounding.grids.shape[1]
+        self.rounding = *addresses(*rounding or (None,) * 3), grids
+
     def prepare(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """The kernels round a weight as they pack it."""
         return weight
 
     def run(self, kernel: str, problem: tuple[Any, ...], device: torch.device) -> None:
-        getattr(C, f"{kernel}_cpu")(problem, torch.get_num_threads(), _allocator(device))
+        getattr(C, f"{kernel}_cpu")(problem, self.rounding, torch.get_num_threads(), _allocator(device))
+
+
+class CpuInt8:
+    """The launchers of `int8_reference`. The kernels round each operand as they pack it."""
+
+    def weight_codes(self, *_: Any) -> list[Tensor]:
+        return []
+
+    def forward(self, rounding: Rounding, _codes: Any, *operands: Any) -> None:
+        Cpu(rounding).forward("", torch.int8, *operands)
+
+    def input_gradient(self, rounding: Rounding, _codes: Any, *operands: Any) -> None:
+        Cpu(rounding).input_gradient("", torch.int8, *operands, None)  # type: ignore[call-arg]
+
+    def weight_gradient(self, rounding: Rounding, *operands: Any) -> None:
+        Cpu(rounding).weight_gradient("", torch.int8, *operands)
 
 
 class Cuda(Native):

@@ -25,13 +25,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmvto_fast.ops.conv import library, native, triton
+from mmvto_fast.ops.conv import int8, library, native, triton
+from mmvto_fast.ops.conv.results import (
+    for_launch,
+    forward_results,
+    input_gradient_results,
+    is_dense,
+    new_map,
+    new_weight_gradient,
+)
 from mmvto_fast.ops.conv.settings import Conv, conv_flops
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, private_op
-from mmvto_fast.ops.norm.api import Norm, NormParameters, new_statistics, norm_forward, norm_gradients
-from mmvto_fast.ops.quantize.api import from_eight_bits, to_eight_bits
-from mmvto_fast.ops.tensors import check_tensor, conv_result_shape, map_format, unit_strides
+from mmvto_fast.ops.norm.api import Norm, NormParameters, norm_forward, norm_gradients
+from mmvto_fast.ops.quantize.api import from_eight_bits, select_quantizer, to_eight_bits
+from mmvto_fast.ops.tensors import check_tensor, conv_result_shape, unit_strides
 from mmvto_fast.ops.torch_internals import has_gradient_hooks
 
 _accumulating: list[None] = []  # not thread-local: a GPU's backward pass runs on a thread of autograd's
@@ -67,7 +75,7 @@ class _Own:
         if held is not None:
             conv_weight_gradient(grad_y, x, coefficients, held, True, conv.form, conv.backend)
             return None
-        grad = torch.empty_like(weight) if _is_dense(weight) else weight.new_empty(weight.shape)
+        grad = new_weight_gradient(weight)
         conv_weight_gradient(grad_y, x, coefficients, grad, False, conv.form, conv.backend)
         return grad
 
@@ -98,6 +106,20 @@ def select_conv(
     return CONV.select(requested, x, table_form(form, channels), dtype, {"cuda": misfit} if misfit else None)
 
 
+def quantized(conv: Conv, quantize: str, requested: str, x: Tensor, weight: Tensor) -> Conv:
+    """`conv` under this `quantize` mode, for an input like x. `requested` is the backend that the user named."""
+    if quantize == "none":
+        return conv
+    backend = select_quantizer(requested, x)
+    if quantize == "all" and int8.suits(conv.form, weight):
+        conv = conv._replace(backend=backend, int8=True, keeps_operands=False, channels_last=True)
+    return conv._replace(quantizer=backend) if torch.is_grad_enabled() else conv
+
+
+def _backend(conv: Conv) -> Any:
+    return int8 if conv.int8 else CONV.backends[conv.backend]
+
+
 def _cuda_misfit(form: str, channels: tuple[int, int], dtypes: set[torch.dtype]) -> str | None:
     """Why `cuda` cannot serve a conv with these channels, and these dtypes among its operands and maps."""
     if form != "3x3" or channels[0] % 8 or channels[1] % 8:
@@ -123,11 +145,7 @@ def accumulating_in_place() -> Iterator[None]:
 def _gradient_to_add_to(weight: Tensor) -> Tensor | None:
     if torch.compiler.is_compiling() or not _accumulating or not weight.is_leaf or has_gradient_hooks(weight):
         return None
-    return weight.grad if type(weight.grad) is Tensor and _is_dense(weight.grad) else None
-
-
-def _is_dense(weight: Tensor) -> bool:
-    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    return weight.grad if type(weight.grad) is Tensor and is_dense(weight.grad) else None
 
 
 class Kept(NamedTuple):
@@ -135,7 +153,7 @@ class Kept(NamedTuple):
 
     coefficients: Any = None
     activated: Any = None  # the conv's input
-    prepared: Any = None  # the weight as the backend took it
+    prepared: Any = None  # the weight as the backend took it, or in INT8 the ranges of the conv's input
 
 
 def convolve(
@@ -149,7 +167,7 @@ def convolve(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`conv(x) + bias + residual`; its moments if they cost no pass; and the prepared weight if that is to be kept."""
     _check_operands(conv.form, x, weight, bias, residual)
-    backend = CONV.backends[conv.backend]
+    backend = _backend(conv)
     x, prepared = x.to(conv.dtype) if coefficients is None else x, backend.prepare(conv, weight)
     y, moments = backend.forward(conv, x, coefficients, prepared, bias, residual, wants_moments)
     return y, moments, prepared if conv.keeps_operands else None
@@ -196,15 +214,13 @@ def as_operand(conv: Conv, grad_y: Tensor) -> Tensor:
 
 
 def input_gradient(conv: Conv, grad_y: Tensor, weight: Tensor, prepared: Tensor | None = None) -> Tensor:
-    backend = CONV.backends[conv.backend]
+    backend = _backend(conv)
     grad_x, _, _ = backend.input_gradient(conv, grad_y, backend.prepare(conv, weight) if prepared is None else prepared)
     return grad_x
 
 
 def weight_gradient(conv: Conv, grad_y: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
-    return CONV.backends[conv.backend].weight_gradient(
-        conv, grad_y, x.to(conv.dtype), None, weight, _gradient_to_add_to(weight)
-    )
+    return _backend(conv).weight_gradient(conv, grad_y, x.to(conv.dtype), None, weight, _gradient_to_add_to(weight))
 
 
 def bias_gradient(conv: Conv, grad_y: Tensor) -> Tensor:
@@ -228,8 +244,13 @@ class NormThenConv(NamedTuple):
         wants_moments: bool = False,
     ) -> tuple[Tensor, Tensor | None, Kept]:
         """x's `moments` may be known."""
-        conv, applies_norm = self.conv, CONV.backends[self.conv.backend].applies_norm
+        conv, applies_norm = self.conv, _backend(self.conv).applies_norm
         activated, coefficients = norm_forward(x, *self.parameters, moments, *self.norm, not applies_norm)
+        if conv.int8:
+            _check_operands(conv.form, x, self.weight, bias, residual)
+            ranged = int8.ranged(conv, x, coefficients)
+            y, y_moments = int8.forward(conv, ranged, coefficients, self.weight, bias, residual, wants_moments)
+            return y, y_moments, Kept(coefficients, None, ranged.ranges)
         if applies_norm:
             y, y_moments, prepared = convolve(conv, x, self.weight, bias, residual, wants_moments, coefficients)
             return y, y_moments, Kept(coefficients, None, prepared)
@@ -253,10 +274,15 @@ class NormThenConv(NamedTuple):
         The weight's comes last: a kernel on the way has x in hand, and writes the conv's input again for it.
         """
         conv, weight, coefficients = self.conv, self.weight, kept.coefficients
-        backend = CONV.backends[conv.backend]
+        backend = _backend(conv)
         rebuild = needs_weight and kept.activated is None and backend.rebuilds_input
-        prepared = backend.prepare(conv, weight) if kept.prepared is None else kept.prepared
-        grad, sums, from_conv = backend.input_gradient(conv, grad_y, prepared, x, coefficients, rebuild)
+        source: Any = x
+        operand: Any = grad_y
+        if conv.int8:  # each map's ranges serve two passes
+            source, operand, prepared = int8.Ranged(x, kept.prepared), int8.ranged(conv, grad_y), weight
+        else:
+            prepared = backend.prepare(conv, weight) if kept.prepared is None else kept.prepared
+        grad, sums, from_conv = backend.input_gradient(conv, operand, prepared, x, coefficients, rebuild)
         operands = self.norm, x, self.parameters, coefficients, grad
         grad_x, grads, from_norm = norm_gradients(
             *operands, needs_x, needs, grad_residual=grad_residual, sums=sums, rebuild=rebuild and from_conv is None
@@ -265,11 +291,8 @@ class NormThenConv(NamedTuple):
         if not needs_weight:
             return grad_x, grads, None
         if not backend.rebuilds_input:
-            return (
-                grad_x,
-                grads,
-                backend.weight_gradient(conv, grad_y, x, coefficients, weight, _gradient_to_add_to(weight)),
-            )
+            held = _gradient_to_add_to(weight)
+            return grad_x, grads, backend.weight_gradient(conv, operand, source, coefficients, weight, held)
         [activated] = [one for one in (kept.activated, from_conv, from_norm) if one is not None]
         return grad_x, grads, weight_gradient(conv, grad_y, activated, weight)
 
@@ -285,36 +308,10 @@ def _check_operands(form: str, x: Tensor, weight: Tensor, bias: Tensor | None, r
         check_tensor("residual", residual, conv_result_shape(form, x, weight), device=weight.device)
 
 
-def _new_map(form: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device, memory_format=map_format(form != "linear"))
-
-
-def _for_launch(form: str, weight: Tensor, *maps: Tensor | None) -> list[Any]:
-    """The form, the weight and the maps as a launcher takes them. Only a map that is not dense is copied."""
-    if form == "linear":
-        rows = [None if x is None else x.contiguous().view(1, 1, -1, x.shape[-1]) for x in maps]
-        return ["1x1", weight[:, :, None, None], *rows]
-    return [form, weight, *(None if x is None else x.permute(0, 2, 3, 1).contiguous() for x in maps)]
-
-
-def _forward_results(
-    x: Tensor,
-    _: Any,
-    weight: Tensor,
-    bias: Any,
-    residual: Any,
-    wants_moments: bool,
-    form: str,
-    dtype: Any,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
-    y = _new_map(form, conv_result_shape(form, x, weight), dtype, x.device)
-    return y, new_statistics(y, 2) if wants_moments else x.new_empty(0)
-
-
 @private_op(
-    fake=_forward_results,
+    fake=lambda x, _, weight, bias, residual, wants_moments, form, dtype, backend: forward_results(
+        form, dtype, x, weight, residual, wants_moments
+    ),
     flops=lambda call: conv_flops(call.x, call.out_val[0], call.weight, call.form),
     traffic=lambda call: nbytes(call.residual),
 )
@@ -329,10 +326,10 @@ def conv_forward(
     dtype: torch.dtype,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    y, moments = _forward_results(x, coefficients, weight, bias, residual, wants_moments, form, dtype, backend)
+    y, moments = forward_results(form, dtype, x, weight, residual, wants_moments)
     if y.numel() == 0:
         return y, moments.zero_()
-    form, weight, x, residual, out = _for_launch(form, weight, x, residual, y)
+    form, weight, x, residual, out = for_launch(form, weight, x, residual, y)
     CONV.backends[backend].launchers.forward(
         form, dtype, x, coefficients, weight, *unit_strides(bias), residual, out, moments if wants_moments else None
     )
@@ -342,10 +339,8 @@ def conv_forward(
 def _input_gradient_results(
     grad_y: Tensor, weight: Tensor, x: Tensor | None, _: Any, rebuild: bool, form: str, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shape, device = conv_result_shape(form, grad_y, weight, backward=True), grad_y.device
-    grad = _new_map(form, shape, grad_y.dtype if x is None else x.dtype, device)
-    sums = grad.new_empty(0) if x is None else x.new_empty((x.shape[0], 2, x.shape[1]), dtype=torch.float32)
-    return grad, sums, _new_map(form, shape, grad_y.dtype, device) if rebuild else grad.new_empty(0)
+    grad, sums = input_gradient_results(form, grad_y, weight, x)
+    return grad, sums, new_map(form, grad.shape, grad_y.dtype, grad.device) if rebuild else grad.new_empty(0)
 
 
 @private_op(
@@ -365,7 +360,7 @@ def conv_input_gradient(
     grad, sums, activated = _input_gradient_results(grad_y, weight, x, coefficients, rebuild, form, backend)
     if grad.numel() == 0:
         return grad, sums.zero_(), activated
-    form, weight, grad_y, x, out, rebuilt = _for_launch(form, weight, grad_y, x, grad, activated if rebuild else None)
+    form, weight, grad_y, x, out, rebuilt = for_launch(form, weight, grad_y, x, grad, activated if rebuild else None)
     CONV.backends[backend].launchers.input_gradient(
         form, grad_y.dtype, grad_y, weight, x, coefficients, out, None if x is None else sums, rebuilt
     )
@@ -381,7 +376,7 @@ def conv_weight_gradient(
     grad_y: Tensor, x: Tensor, coefficients: Tensor | None, grad_weight: Tensor, adds: bool, form: str, backend: str
 ) -> None:
     if grad_y.numel() > 0:
-        form, out, grad_y, x = _for_launch(form, grad_weight, grad_y, x)
+        form, out, grad_y, x = for_launch(form, grad_weight, grad_y, x)
         CONV.backends[backend].launchers.weight_gradient(form, grad_y.dtype, grad_y, x, coefficients, out, adds)
     elif not adds:
         grad_weight.zero_()

@@ -1,9 +1,17 @@
 """What is fixed about one call of a conv or linear layer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Rounding(NamedTuple):
+    """How the operands of one pass become INT8. `int8_reference` has the formulas."""
+
+    input_peaks: Tensor
+    output_peaks: Tensor
+    grids: Any = None
 
 
 class Conv(NamedTuple):
@@ -22,6 +30,8 @@ class Conv(NamedTuple):
     keeps_operands: bool = False  # for the backward pass, which otherwise rebuilds the input and casts the weight again
     channels_last: bool = True  # the format that a library convolves in; our kernels know only this one
     quantizer: str | None = None  # the backend that keeps its inputs in 8 bits for the backward pass
+    int8: bool = False  # whether it multiplies in INT8, in which case `backend` is one of the quantize family's
+    rounded_weight: list[Tensor] | None = None  # of a frozen layer: its first INT8 call fills this list
 
 
 def conv_flops(x: Tensor, y: Tensor, weight: Tensor, form: str) -> int:

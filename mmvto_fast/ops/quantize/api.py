@@ -10,7 +10,7 @@ from mmvto_fast.ops.native import C
 from mmvto_fast.ops.quantize import cpu, reference, triton
 from mmvto_fast.ops.tensors import dense_map
 
-QUANTIZE_MODES = ("none", "saved")
+QUANTIZE_MODES = ("none", "saved", "all")
 QUANTIZE: Family[Any] = Family("quantize", {"reference": reference, "cpu": cpu, "triton": triton})
 RUN = C.QUANTIZE_RUN_PIXELS  # the grids add 8 bytes to this many codes
 
@@ -20,9 +20,9 @@ def check_quantize(quantize: object) -> None:
         raise ValueError(f"quantize must be one of {', '.join(QUANTIZE_MODES)}, got {quantize!r}")
 
 
-def select_quantizer(requested: str, x: Tensor) -> str | None:
-    """None if no backward pass will follow. The name of another family's backend leaves this one on `auto`."""
-    return QUANTIZE.select(requested if requested in QUANTIZE.names else "auto", x) if torch.is_grad_enabled() else None
+def select_quantizer(requested: str, x: Tensor) -> str:
+    """The name of another family's backend leaves this one on `auto`."""
+    return QUANTIZE.select(requested if requested in QUANTIZE.names else "auto", x)
 
 
 def _dense(x: Tensor) -> Tensor:
