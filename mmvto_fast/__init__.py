@@ -13,7 +13,9 @@ from mmvto_fast.ops.attention import (
 )
 from mmvto_fast.ops.conv.api import norm_conv
 from mmvto_fast.ops.norm.api import film_group_norm
-from mmvto_fast.patching.acceleration import accelerate
+from mmvto_fast.ops.tokens.api import adaln, qk_norm
+from mmvto_fast.patching.acceleration import accelerate, restore
+from mmvto_fast.patching.explanation import explain
 
 __all__ = [
     "Conditions",
@@ -21,7 +23,9 @@ __all__ = [
     "UDiT",
     "UDiTConfig",
     "accelerate",
+    "adaln",
     "diffusion_loss",
+    "explain",
     "film_group_norm",
     "garment_cross_attention",
     "joined_attention",
@@ -29,4 +33,6 @@ __all__ = [
     "nn",
     "norm_conv",
     "packed_garment_attention",
+    "qk_norm",
+    "restore",
 ]

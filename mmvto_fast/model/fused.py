@@ -19,7 +19,8 @@ from mmvto_fast.nn import fused
 from mmvto_fast.nn.blocks import Context, DiTBlock, ResBlock
 from mmvto_fast.nn.execution import Execution, in_weight_precision, is_plain
 from mmvto_fast.nn.fused import FeatureMap, Tokens, conv_for, norm_for
-from mmvto_fast.ops.attention.api import ATTENTION, attention_backend
+from mmvto_fast.ops.attention.api import attention_backend
+from mmvto_fast.ops.attention.backends import ATTENTION
 from mmvto_fast.ops.conv.api import Convolution
 from mmvto_fast.ops.conv.blocks import Stem, StemConv
 from mmvto_fast.ops.conv.passes import select_conv

@@ -3,6 +3,7 @@
 from mmvto_fast.nn.attention import GarmentCrossAttention, KVConcatAttention
 from mmvto_fast.nn.blocks import DiTBlock, ResBlock, dit_context
 from mmvto_fast.nn.norm import FiLMGroupNorm, NormConv
+from mmvto_fast.nn.processor import ReferenceAttnProcessor
 
 __all__ = [
     "DiTBlock",
@@ -10,6 +11,7 @@ __all__ = [
     "GarmentCrossAttention",
     "KVConcatAttention",
     "NormConv",
+    "ReferenceAttnProcessor",
     "ResBlock",
     "dit_context",
 ]

@@ -73,6 +73,11 @@ _STOOD_IN_FOR: dict[type, list[tuple[Any, str, Any]]] = {
 }
 
 
+def stands_in_for(kind: type, owner: type, name: str) -> None:
+    """Our class `kind` does the work of this method too, as it is now."""
+    _STOOD_IN_FOR[kind].append((owner, name, getattr(owner, name)))
+
+
 def is_unpatched(kind: type) -> bool:
     return all(getattr(owner, name) is function for owner, name, function in _STOOD_IN_FOR[kind])
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from mmvto_fast.nn.execution import Execution, checkpointed, in_weight_precision, is_plain
 from mmvto_fast.ops.attention import joined_attention, packed_garment_attention, sdpa
-from mmvto_fast.ops.attention.api import garment_form, pinned, select_attention
+from mmvto_fast.ops.attention.api import garment_form, select_attention
+from mmvto_fast.ops.attention.backends import pinned
 from mmvto_fast.ops.attention.projected import AttendToGarments
 from mmvto_fast.ops.conv import blocks
 from mmvto_fast.ops.conv.api import Convolution, NormConv
@@ -23,6 +24,7 @@ from mmvto_fast.ops.dispatch import distinct
 from mmvto_fast.ops.norm.api import NORM, FiLMGroupNorm, Norm, NormParameters, checked_parameters
 from mmvto_fast.ops.tensors import check_tensor, compute_dtype, is_ordinary
 from mmvto_fast.ops.tokens.api import TOKENS, AdaLNLinear, GeluLinear, SplitHeads
+from mmvto_fast.ops.tokens.reference import EPS
 
 if TYPE_CHECKING:
     from mmvto_fast.nn.blocks import Context, DiTBlock, ResBlock
@@ -35,10 +37,15 @@ ROUNDED_WEIGHTS = "rounded_weights"  # the attribute in which a frozen layer kee
 _FORMS = {
     (False, (1, 1), (1, 1), (0, 0)): "1x1",
     (False, (3, 3), (1, 1), (1, 1)): "3x3",
+    (False, (1, 1), (1, 1), "same"): "1x1",
     (False, (3, 3), (1, 1), "same"): "3x3",
     (False, (2, 2), (2, 2), (0, 0)): "down",
     (True, (2, 2), (2, 2), (0, 0)): "up",
 }
+
+
+def conv_form(transposed: bool, kernel: Any, stride: Any, padding: Any) -> str | None:
+    return _FORMS.get((transposed, tuple(kernel), stride, padding))
 
 
 def conv_for(layer: Any, x: Tensor, execution: Execution) -> Conv | None:
@@ -51,15 +58,9 @@ def conv_for(layer: Any, x: Tensor, execution: Execution) -> Conv | None:
         return None
     form: str | None = "linear"
     if kind is not nn.Linear:
-        is_usual = (layer.dilation, layer.groups, layer.padding_mode, layer.output_padding) == (
-            (1, 1),
-            1,
-            "zeros",
-            (0, 0),
-        )
-        form = (
-            _FORMS.get((layer.transposed, tuple(weight.shape[2:]), layer.stride, layer.padding)) if is_usual else None
-        )
+        is_usual = layer.dilation == (1, 1) and layer.groups == 1 and layer.output_padding == (0, 0)
+        is_usual = is_usual and layer.padding_mode == "zeros"
+        form = conv_form(layer.transposed, weight.shape[2:], layer.stride, layer.padding) if is_usual else None
     if form is None or (form != "linear" and x.dim() != 4):
         return None
     dtype = compute_dtype(weight)
@@ -206,8 +207,8 @@ def adaln_linear(
     """`layer` on adaLN of the tokens, with `appended` joined on the last axis; and the tokens' sum."""
     backend, conv = TOKENS.select(execution.backend_for("tokens"), x.stream), conv_for(layer, x.stream, execution)
     if conv is not None:
-        return AdaLNLinear.apply(*x, scale, shift, appended, layer.weight, layer.bias, conv, backend)
-    normalized, stream = AdaLNLinear.apply(*x, scale, shift, appended, None, None, None, backend)
+        return AdaLNLinear.apply(*x, scale, shift, appended, layer.weight, layer.bias, conv, backend, EPS)
+    normalized, stream = AdaLNLinear.apply(*x, scale, shift, appended, None, None, None, backend, EPS)
     return layer(normalized), stream
 
 
@@ -216,7 +217,7 @@ def split_heads(
 ) -> tuple[Tensor, ...]:
     backend = TOKENS.select(block.execution.backend_for("tokens"), projection)
     extra = None if extra is None else heads_of(extra.to(projection.dtype), block.heads, block.width)
-    return SplitHeads.apply(heads_of(projection, block.heads, block.width), extra, log_gain, backend)
+    return SplitHeads.apply(heads_of(projection, block.heads, block.width), extra, log_gain, backend, EPS)
 
 
 def project_garments(block: DiTBlock, garments: Tensor) -> tuple[Tensor, ...]:

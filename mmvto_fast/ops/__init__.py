@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mmvto_fast.ops.attention.api import ATTENTION
+from mmvto_fast.ops.attention.backends import ATTENTION
 from mmvto_fast.ops.conv.passes import CONV
 from mmvto_fast.ops.dispatch import Family
 from mmvto_fast.ops.norm.api import NORM

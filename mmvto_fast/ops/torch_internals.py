@@ -17,8 +17,10 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # the one way to see every op
 from torch.utils._pytree import tree_leaves as tree_leaves  # finds the tensors among nested arguments
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy
 
 _aten = torch.ops.aten
+_CHECKPOINT = "tag_activation_checkpoint"
 
 # What tracing puts in a plain tensor's place. No public name tells these from a subclass with its own meaning.
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
@@ -140,6 +142,48 @@ def configure_dynamo(**settings: Any) -> None:
 
     for name, value in settings.items():
         setattr(torch._dynamo.config, name, value)
+
+
+def inductor(module: Any, example_inputs: Any, mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """What `torch.compile` does by default with a traced graph."""
+    import torch._inductor
+
+    patches = {name.replace("-", "_"): value for name, value in options.items()}
+    return torch._inductor.compile(
+        module, example_inputs, torch._inductor.list_mode_options(mode or "default") | patches
+    )
+
+
+def rebuilding_matmul_inputs() -> contextlib.AbstractContextManager[Any]:
+    """Let a compiled backward pass repeat cheap ops even where it must write their results out for a matmul."""
+    import torch._functorch.config
+
+    bans = ("materialized_backward", "used_far_apart", "long_fusible_chains")
+    return torch._functorch.config.patch({f"ban_recompute_{ban}": False for ban in bans})
+
+
+def rebuild_in_backward(node: Any) -> None:
+    """The mark that `torch.utils.checkpoint` leaves on the nodes of a traced graph, for one node."""
+    node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": 0}
+
+
+def is_rebuilt(node: Any) -> bool:
+    return "recompute" in node.meta
+
+
+def is_opaque_op(target: object) -> bool:
+    """Whether a traced call may write to any argument: it holds a graph of its own, or its schema says so."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(is_opaque_op(getattr(target, name)) for name in target.overloads())
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return target.name() != _CHECKPOINT
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def checkpointed_bodies(module: Any) -> list[Any]:
+    """The graphs that a traced graph calls through `torch.utils.checkpoint`."""
+    calls = [node for node in module.graph.nodes if getattr(node.target, "__name__", "") == _CHECKPOINT]
+    return [getattr(module, name) for name in dict.fromkeys(call.args[0].target for call in calls)]
 
 
 def retaining_compiled_graphs(retains: bool) -> contextlib.AbstractContextManager[Any]:

@@ -11,12 +11,15 @@ from torch import nn
 
 from mmvto_fast.nn.execution import Execution, Switchable, has_own_method
 from mmvto_fast.nn.norm import FiLMGroupNorm
+from mmvto_fast.ops.tensors import is_ordinary
 from mmvto_fast.patching.diffusers_block import FusedResnetBlock, fused_class, is_resnet_block, obstacle_in
-from mmvto_fast.patching.sequential import FusedSequential
-from mmvto_fast.patching.swapped_norm import FusedGroupNorm
+from mmvto_fast.patching.sequential import FusedSequential, starts_with_norm_and_silu
+from mmvto_fast.patching.swapped_norm import FusedGroupNorm, fused_subclass
 
 _Outcome = tuple[int, str]  # a logging level, and what was done
 
+COMPILE_INSTEAD = 'torch.compile(model, backend="mmvto_fast") sees what a model computes, however it is written'
+_EXECUTION_BEFORE = "execution_before_accelerate"
 _log = logging.getLogger("mmvto_fast.accelerate")
 _OWN_FORWARD = logging.INFO, "skipped, as `forward` is replaced on the instance"
 
@@ -26,7 +29,8 @@ def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None, qu
 
     A reference `UDiT` switches to the fused path, and each `nn.GroupNorm` runs on `film_group_norm`. In `nn.Sequential`
     and diffusers' `ResnetBlock2D`, the FiLM, SiLU and conv after a norm are fused with it. Modules, parameters, hooks
-    and results stay as they were. The logger "mmvto_fast.accelerate" says at INFO what was fused, swapped and skipped.
+    and results stay as they were. The logger "mmvto_fast.accelerate" says at INFO what was fused, swapped and skipped,
+    and warns if that is nothing. `explain` shows what runs fused in a real call, and `restore` undoes this.
 
     Args:
         backend: for every fused module; "reference" brings back plain PyTorch. By default, "auto" takes the place of
@@ -41,6 +45,9 @@ def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None, qu
     # Refuses an unknown name before anything has changed.
     Execution("auto" if backend is None else backend, quantize="none" if quantize is None else quantize)
     names = {module: name or "the model" for name, module in model.named_modules()}
+    for module in names:
+        if isinstance(module, Switchable) and original_class(module) is type(module):
+            vars(module).setdefault(_EXECUTION_BEFORE, module.execution)
     outcomes: dict[_Outcome, list[str]] = defaultdict(list)
     for module, outcome in (*_swap_norms(names), *_fuse_patterns(names), *_switch(model, backend)):
         outcomes[outcome].append(names[module])
@@ -48,10 +55,41 @@ def accelerate[Model: nn.Module](model: Model, *, backend: str | None = None, qu
         if quantize is not None and isinstance(module, Switchable):
             module.execution = replace(module.execution, quantize=quantize)
     for (level, action), found in outcomes.items():
-        _log.log(level, "%s (%d): %s", action, len(found), ", ".join(found))
-    if not outcomes:
+        is_idle = backend == "reference" and action.startswith(("fused", "swapped"))
+        _log.log(level, "%s%s (%d): %s", "once a backend is chosen, " * is_idle, action, len(found), ", ".join(found))
+    if not any(isinstance(module, Switchable) for module in names):
+        _log.warning("accelerate changed nothing in this %s; %s", type(model).__name__, COMPILE_INSTEAD)
+    elif not outcomes:
         _log.info("found nothing to change in this %s", type(model).__name__)
     return model
+
+
+def restore[Model: nn.Module](model: Model) -> Model:
+    """Undo `accelerate` in place, and return the model. It then pickles and scripts as it did, without this package."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    originals = {module: original_class(module) for module in model.modules()}
+    for module, original in originals.items():
+        if original is None:
+            raise ValueError(
+                f"cannot restore a {type(module).__name__}, whose class was changed again after accelerate"
+            )
+    for module, original in originals.items():
+        before = vars(module).pop(_EXECUTION_BEFORE, None)
+        if original is not type(module):
+            vars(module).pop("execution", None)
+            module.__class__ = original  # type: ignore[assignment]
+        elif before is not None:
+            module.execution = before
+    return model
+
+
+def original_class(module: nn.Module) -> type[nn.Module] | None:
+    """None for a subclass of one of ours, such as `fully_shard` makes."""
+    if not isinstance(module, FusedGroupNorm | FusedSequential | FusedResnetBlock):
+        return type(module)
+    known = {FusedGroupNorm: nn.GroupNorm, FusedSequential: nn.Sequential}
+    return known.get(type(module)) or vars(type(module)).get("original")
 
 
 def _swap_norms(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, _Outcome]]:
@@ -60,13 +98,21 @@ def _swap_norms(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, _Outc
     for module in modules:
         if not isinstance(module, nn.GroupNorm) or isinstance(module, FiLMGroupNorm) or module in ours:
             continue
-        if type(module) is not nn.GroupNorm:
-            yield module, _unknown_subclass(module, "GroupNorm")
-        elif has_own_method(module, "forward"):
+        if has_own_method(module, "forward"):
             yield module, _OWN_FORWARD
+        elif fused := FusedGroupNorm if type(module) is nn.GroupNorm else fused_subclass(module):
+            name = type(module).__name__
+            _change_class(module, fused)
+            yield module, (logging.INFO, f"swapped {name}" + _while_unusual(module))
         else:
-            _change_class(module, FusedGroupNorm)
-            yield module, (logging.INFO, "swapped GroupNorm")
+            yield (
+                module,
+                (logging.INFO, f"skipped {type(module).__name__}, which may be more than a norm between casts"),
+            )
+
+
+def _while_unusual(module: nn.Module) -> str:
+    return "" if all(map(is_ordinary, module.parameters())) else ", though fp64 or quantised weights keep it on PyTorch"
 
 
 def _fuse_patterns(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, _Outcome]]:
@@ -80,16 +126,18 @@ def _fuse_patterns(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, _O
 
 
 def _has_norm_then_silu(sequence: nn.Sequential) -> bool:
-    kinds = [type(child) for child in sequence]
-    return (FusedGroupNorm, nn.SiLU) in pairwise(kinds)
+    return any(isinstance(norm, FusedGroupNorm) and type(after) is nn.SiLU for norm, after in pairwise(sequence))
 
 
-def _fuse_sequential(sequence: nn.Module) -> _Outcome:
+def _fuse_sequential(sequence: nn.Sequential) -> _Outcome:
     if type(sequence) is not nn.Sequential:
         return _unknown_subclass(sequence, "Sequential")
     if has_own_method(sequence, "forward"):
         return _OWN_FORWARD
     _change_class(sequence, FusedSequential)
+    pairs = [pair for pair in pairwise(sequence) if starts_with_norm_and_silu(pair)]
+    if all(_while_unusual(norm) for norm, _ in pairs):
+        return logging.INFO, "skipped Sequential for as long as its norm or SiLU is hooked, patched or in fp64"
     return logging.INFO, "fused GroupNorm and SiLU in Sequential"
 
 
@@ -104,6 +152,8 @@ def _fuse_resnet_block(block: Any) -> _Outcome:
     _change_class(block, fused)
     if obstacle := obstacle_in(block):
         return logging.INFO, f"skipped ResnetBlock2D for as long as {obstacle}"
+    if _while_unusual(block.norm1):
+        return logging.INFO, "skipped ResnetBlock2D for as long as it is in fp64"
     return logging.INFO, "fused ResnetBlock2D"
 
 

@@ -12,12 +12,13 @@ from typing import Any, SupportsIndex
 from torch import Tensor, nn
 
 from mmvto_fast.nn.execution import is_plain
-from mmvto_fast.nn.fused import FeatureMap, Film, norm_conv, sum_of, whole_res_block
+from mmvto_fast.nn.fused import FeatureMap, Film, sum_of, whole_res_block
 from mmvto_fast.ops.conv.blocks import Block
 from mmvto_fast.ops.norm.api import Norm
 from mmvto_fast.ops.tensors import is_channels_last, map_format
 from mmvto_fast.patching.diffusers_proof import LARGE_BATCH, MODES, objection_to
-from mmvto_fast.patching.swapped_norm import FusedGroupNorm, drops_nothing, stays_channels_last
+from mmvto_fast.patching.lora import norm_then_conv
+from mmvto_fast.patching.swapped_norm import drops_nothing, is_plain_norm
 
 
 class FusedResnetBlock(nn.Module):
@@ -67,7 +68,7 @@ def obstacle_in(block: Any) -> str | None:
         return "its activation is not SiLU"
     if block.time_embedding_norm not in MODES[block.time_emb_proj is not None]:
         return "its `time_embedding_norm` is unknown"
-    if not (is_plain(block.norm1, FusedGroupNorm) and is_plain(block.norm2, FusedGroupNorm)):
+    if not (is_plain_norm(block.norm1) and is_plain_norm(block.norm2)):
         return "a norm in it is hooked, patched, wrapped or of another kind"
     return None if is_plain(block.nonlinearity, nn.SiLU) else "its activation is hooked or patched"
 
@@ -126,13 +127,10 @@ def _in_parts(block: Any, x: Tensor, temb: Tensor | None, norm1: Norm, norm2: No
 
 
 def _norm_then_conv(norm: Norm, layer: Any, between: Any, conv_layer: Any, x: FeatureMap, film: Film) -> Tensor:
-    conv = layer.conv_after(conv_layer, x.values, norm) if between is None else None
-    if conv is None:
-        activated = layer.as_pytorch(x.values, norm, "silu", film, x.bias)
-        return conv_layer(activated if between is None else between(activated))
-    values = x.values.contiguous(memory_format=map_format(conv.channels_last))
-    y = norm_conv(norm, layer, conv, conv_layer, x._replace(values=values), film)
-    return y.contiguous(memory_format=map_format(is_channels_last(conv_layer.weight) or stays_channels_last(x.values)))
+    if between is None and (y := norm_then_conv(norm, layer, conv_layer, x, film)) is not None:
+        return y
+    activated = layer.as_pytorch(x.values, norm, "silu", film, x.bias)
+    return conv_layer(activated if between is None else between(activated))
 
 
 def _conditioning(block: Any, temb: Tensor | None) -> tuple[Film, Tensor | None]:

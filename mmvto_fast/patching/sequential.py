@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmvto_fast.nn.execution import is_plain, is_unpatched
-from mmvto_fast.nn.fused import FeatureMap, norm_conv
+from mmvto_fast.nn.fused import FeatureMap
 from mmvto_fast.ops.norm.api import Norm
-from mmvto_fast.ops.tensors import is_channels_last, map_format
-from mmvto_fast.patching.swapped_norm import FusedGroupNorm, drops_nothing, stays_channels_last
+from mmvto_fast.patching.lora import norm_then_conv
+from mmvto_fast.patching.swapped_norm import FusedGroupNorm, drops_nothing, is_plain_norm
 
 
 class FusedSequential(nn.Sequential):
@@ -32,16 +32,12 @@ class FusedSequential(nn.Sequential):
 
 
 def starts_with_norm_and_silu(modules: Sequence[nn.Module]) -> bool:
-    return len(modules) > 1 and is_plain(modules[0], FusedGroupNorm) and is_plain(modules[1], nn.SiLU)
+    return len(modules) > 1 and is_plain_norm(modules[0]) and is_plain(modules[1], nn.SiLU)
 
 
 def _run_fused(layer: FusedGroupNorm, after: list[Any], x: Tensor, norm: Norm) -> tuple[Tensor, list[Any]]:
     """The result, and which of the modules `after` the SiLU are still to run."""
     if after and drops_nothing(after[0]):
         after = after[1:]
-    conv = layer.conv_after(after[0], x, norm) if after else None
-    if conv is None:
-        return layer.as_pytorch(x, norm, "silu"), after
-    y = norm_conv(norm, layer, conv, after[0], FeatureMap(x.contiguous(memory_format=map_format(conv.channels_last))))
-    channels_last = is_channels_last(after[0].weight) or stays_channels_last(x)
-    return y.contiguous(memory_format=map_format(channels_last)), after[1:]
+    y = norm_then_conv(norm, layer, after[0], FeatureMap(x)) if after else None
+    return (layer.as_pytorch(x, norm, "silu"), after) if y is None else (y, after[1:])

@@ -195,7 +195,8 @@ def test_a_second_derivative_raises_until_the_reference_is_asked_for():
 
 def test_the_log_names_what_was_fused_swapped_and_skipped(caplog):
     class Norm32(nn.GroupNorm):
-        pass
+        def forward(self, x):
+            return 2 * super().forward(x)
 
     class Timed(nn.Sequential):
         pass
@@ -209,7 +210,7 @@ def test_the_log_names_what_was_fused_swapped_and_skipped(caplog):
         accelerate(model.pair)
     assert caplog.messages == [
         "swapped GroupNorm (2): pair.0, timed.0",
-        "skipped Norm32, an unknown subclass of GroupNorm (1): own",
+        "skipped Norm32, which may be more than a norm between casts (1): own",
         "skipped, as `forward` is replaced on the instance (1): patched",
         "fused GroupNorm and SiLU in Sequential (1): pair",
         "skipped Timed, an unknown subclass of Sequential (1): timed",

@@ -179,7 +179,7 @@ def test_the_backward_pass_keeps_to_the_kernels_that_the_forward_pass_could_use(
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         backend = api.pinned("sdpa", q)
     assert sdpa.kernel_name(q, q, q) == "cudnn"
-    assert api._launcher(backend).choose(q, q, q) is sdpa.KERNELS["flash"]
+    assert api.launcher(backend).choose(q, q, q) is sdpa.KERNELS["flash"]
 
 
 @pytest.mark.parametrize(("keys", "backend"), [(128, "sdpa cudnn"), (64, "triton"), (96, "triton")])

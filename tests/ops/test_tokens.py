@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import mmvto_fast as mf
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.tokens.api import AdaLNLinear, GeluLinear, SplitHeads, gelu
-from mmvto_fast.ops.tokens.reference import adaln_formula, split_heads_formula
+from mmvto_fast.ops.tokens.reference import EPS, adaln_formula, split_heads_formula
 from tests.support.accuracy import assert_right
 from tests.support.devices import DTYPES, device_for, threads
 
@@ -52,7 +53,7 @@ def heads_inputs(backend, dtype, parts=3, extra=6, size=32, tokens=37):
 
 def adaln(backend, x, branch, gate, scale, shift, appended, weight=None, bias=None, keeps=False):
     linear = None if weight is None else Conv("linear", x.dtype, "library", keeps_operands=keeps)
-    return AdaLNLinear.apply(x, branch, gate, scale, shift, appended, weight, bias, linear, backend)
+    return AdaLNLinear.apply(x, branch, gate, scale, shift, appended, weight, bias, linear, backend, EPS)
 
 
 def adaln_linear_formula(x, branch, gate, scale, shift, appended, weight=None, bias=None):
@@ -67,7 +68,7 @@ def gelu_linear(backend, x, weight, bias, keeps=False):
 
 
 def split_heads(backend, packed, extra, log_gain):
-    return SplitHeads.apply(packed, extra, log_gain, backend)
+    return SplitHeads.apply(packed, extra, log_gain, backend, EPS)
 
 
 def assert_adaln_right(backend, inputs, results=slice(None), keeps=False, **options):
@@ -210,3 +211,30 @@ def test_cpu_results_do_not_depend_on_the_thread_count():
             results[-1] += both_passes(functools.partial(split_heads, "cpu"), heads)
             results[-1] += gelu(tokens["x"].detach(), tokens["branch"].detach(), True, "cpu")
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+def test_the_public_ops_take_any_eps_and_broadcast_rows(backend):
+    def leaf(*shape):
+        return torch.randn(shape).to(device_for(backend)).requires_grad_()
+
+    def plain(x, scale, shift, branch, gate):
+        stream = x + gate * branch
+        return F.layer_norm(stream, (24,), eps=0.1) * (1 + scale) + shift, stream
+
+    inputs = {
+        "x": leaf(2, 9, 24),
+        "scale": leaf(2, 1, 24),
+        "shift": leaf(24),
+        "branch": leaf(2, 9, 24),
+        "gate": leaf(1, 24),
+    }
+    assert_right(functools.partial(mf.adaln, eps=0.1, backend=backend), plain, inputs)
+    heads = {"x": leaf(2, 9, 16, 8), "log_gain": leaf(16)}
+    ours = functools.partial(mf.qk_norm, eps=0.1, backend=backend)
+    assert_right(ours, lambda x, log_gain: F.rms_norm(x, (8,), eps=0.1) * log_gain.exp()[:, None], heads)
+    assert_right(ours, lambda x: F.rms_norm(x, (8,), eps=0.1), {"x": heads["x"]})
+    with pytest.raises(ValueError, match=r"scale must have shape \[2, 24\] or \[2, 1, 24\]"):
+        mf.adaln(inputs["x"], inputs["x"], inputs["shift"])
+    with pytest.raises(ValueError, match="give both branch and gate"):
+        mf.adaln(inputs["x"], inputs["scale"], inputs["shift"], gate=inputs["gate"])

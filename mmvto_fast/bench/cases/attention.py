@@ -22,7 +22,7 @@ from mmvto_fast.bench.check import BACKWARD, BOTH, FORWARD, Function, Results, o
 from mmvto_fast.bench.rows import is_ours
 from mmvto_fast.ops import attention
 from mmvto_fast.ops.attention import flash_attn, sdpa
-from mmvto_fast.ops.attention.api import ATTENTION
+from mmvto_fast.ops.attention.backends import ATTENTION
 from mmvto_fast.ops.attention.reference import reference_attention
 
 HOLD_EVERY_SCORE = ("eager", "torch.compile", "ours, reference")

@@ -10,7 +10,7 @@ from mmvto_fast.bench.case import OpCase
 from mmvto_fast.bench.check import BACKWARD, BOTH, FORWARD
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.tokens.api import TOKENS, AdaLNLinear, GeluLinear, SplitHeads
-from mmvto_fast.ops.tokens.reference import adaln_formula, split_heads_formula
+from mmvto_fast.ops.tokens.reference import EPS, adaln_formula, split_heads_formula
 
 
 class _TokenCase(OpCase):
@@ -38,7 +38,7 @@ class AdaLNCase(_TokenCase):
         return adaln_formula(stream, scale, shift), stream
 
     def fused(self, backend: str, *inputs: Tensor) -> Any:
-        return AdaLNLinear.apply(*inputs, None, None, None, None, TOKENS.select(backend, inputs[0]))
+        return AdaLNLinear.apply(*inputs, None, None, None, None, TOKENS.select(backend, inputs[0]), EPS)
 
 
 class GeluCase(_TokenCase):
@@ -71,7 +71,7 @@ class HeadNormCase(_TokenCase):
         return values / 8 if name == "log_gain" else values
 
     def formula(self, *inputs: Tensor) -> Any:
-        return split_heads_formula(*inputs)
+        return split_heads_formula(inputs[0], inputs[1], inputs[2])
 
     def fused(self, backend: str, *inputs: Tensor) -> Any:
-        return SplitHeads.apply(*inputs, TOKENS.select(backend, inputs[0]))
+        return SplitHeads.apply(*inputs, TOKENS.select(backend, inputs[0]), EPS)

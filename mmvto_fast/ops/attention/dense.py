@@ -152,13 +152,13 @@ def _run_forward(
     inputs = _queries(q, run), _keys(k, run), _keys(v, run)
     out, lse = choose(*inputs).forward(*inputs, scale)
     if zero_keys:
-        lse = _add_zero_keys(out, lse, zero_keys)
+        lse = add_zero_keys(out, lse, zero_keys)
     if run.batch != samples:
         out, lse = out.reshape(q.shape), lse.reshape(heads, samples, queries).transpose(0, 1)
     return out, lse
 
 
-def _add_zero_keys(out: Tensor, lse: Tensor, count: int) -> Tensor:
+def add_zero_keys(out: Tensor, lse: Tensor, count: int) -> Tensor:
     """Correct `out` in place, and return the corrected log-sum-exp; see `spans`."""
     log_odds = lse - math.log(count)  # of a present key against a zero key
     out.mul_(log_odds.sigmoid().transpose(1, 2).unsqueeze(3))

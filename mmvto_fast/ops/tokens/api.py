@@ -8,13 +8,84 @@ from torch import Tensor
 from mmvto_fast.ops.conv import passes
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.costs import nbytes
-from mmvto_fast.ops.dispatch import Family, first_derivative_only, inputs_of, private_op
+from mmvto_fast.ops.dispatch import Family, distinct, first_derivative_only, inputs_of, private_op
 from mmvto_fast.ops.tensors import check_tensor, unit_stride, unit_strides
 from mmvto_fast.ops.tokens import cpu, reference, triton
-from mmvto_fast.ops.tokens.reference import EPS
+from mmvto_fast.ops.tokens.reference import EPS, adaln_formula, split_heads_formula
 
 # A backend has the five launchers of `reference`.
 TOKENS: Family[Any] = Family("tokens", {"reference": reference, "cpu": cpu, "triton": triton})
+
+
+def adaln(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    *,
+    branch: Tensor | None = None,
+    gate: Tensor | None = None,
+    eps: float = EPS,
+    backend: str = "auto",
+) -> Any:
+    """`layer_norm(x) * (1 + scale) + shift`, in x's dtype. Of the tokens, only x is saved for backward.
+
+    With a `branch` and its `gate`, the same pass first makes `stream = x + gate * branch`, and normalises that. It then
+    returns `(y, stream)`, and saves the stream and the branch.
+
+    Args:
+        x, branch: [B, L, W] in fp32, bf16 or fp16.
+        scale, shift, gate: [B, W], [B, 1, W], or either with 1 in place of B, or [W].
+        backend: "auto", "reference", "triton" or "cpu".
+    """
+    check_tensor("x", x, ("B", "L", "W"))
+    _check_eps(eps)
+    if (branch is None) != (gate is None):
+        raise ValueError("give both branch and gate, or neither")
+    if branch is not None:
+        check_tensor("branch", branch, x.shape, device=x.device)
+    gate, scale, shift = _as_rows("gate", gate, x), _as_rows("scale", scale, x), _as_rows("shift", shift, x)
+    if (backend := TOKENS.select(backend, x)) == "reference":
+        stream = x if branch is None else (x + gate[:, None].float() * branch).to(x.dtype)
+        y = adaln_formula(stream.float(), scale.float(), shift.float(), eps).to(x.dtype)
+    else:
+        y, stream = AdaLNLinear.apply(*distinct((x, branch, gate, scale, shift)), None, None, None, None, backend, eps)
+    return y if branch is None else (y, stream)
+
+
+def qk_norm(x: Tensor, log_gain: Tensor | None = None, *, eps: float = EPS, backend: str = "auto") -> Tensor:
+    """`rms_norm(x) * exp(log_gain)` on each head, in x's dtype. It saves its result, which attention keeps anyway.
+
+    Args:
+        x: queries or keys, [B, L, H, D]. A view of a fused projection is read in place.
+        log_gain: [H], or None for no gain.
+        backend: "auto", "reference", "triton" or "cpu".
+    """
+    check_tensor("x", x, ("B", "L", "H", "D"))
+    _check_eps(eps)
+    log_gain = x.new_zeros(x.shape[2]) if log_gain is None else log_gain
+    check_tensor("log_gain", log_gain, x.shape[2:3], device=x.device)
+    if (backend := TOKENS.select(backend, x)) == "reference":
+        return split_heads_formula(x.float()[:, :, None], None, log_gain.float(), eps)[0].to(x.dtype)
+    return SplitHeads.apply(x[:, :, None], None, log_gain, backend, eps)[0]
+
+
+def _check_eps(eps: float) -> None:
+    if not eps >= 0:
+        raise ValueError(f"eps must be 0 or more, got {eps}")
+
+
+def _as_rows(name: str, value: Tensor | None, x: Tensor) -> Any:
+    if value is None and name == "gate":
+        return None
+    check_tensor(name, value, device=x.device)
+    assert value is not None
+    rows = value[None] if value.dim() == 1 else value[:, 0] if value.dim() == 3 and value.shape[1] == 1 else value
+    if rows.dim() != 2 or rows.shape[1] != x.shape[2] or (rows.shape[0] != 1 and rows.shape[0] != x.shape[0]):
+        samples, _, width = x.shape
+        raise ValueError(
+            f"{name} must have shape [{samples}, {width}] or [{samples}, 1, {width}], got {list(value.shape)}"
+        )
+    return rows
 
 
 class AdaLNLinear(torch.autograd.Function):
@@ -38,8 +109,9 @@ class AdaLNLinear(torch.autograd.Function):
         bias: Tensor | None,
         linear: Conv | None,
         backend: str,
+        eps: float,
     ) -> tuple[Tensor, Tensor]:
-        y, stream = adaln_forward(x, branch, gate, scale, shift, appended, backend)
+        y, stream = adaln_forward(x, branch, gate, scale, shift, appended, backend, eps)
         stream, normalized, prepared = x if branch is None else stream, None, None
         if linear is not None:
             normalized = y if linear.keeps_operands else None
@@ -48,7 +120,7 @@ class AdaLNLinear(torch.autograd.Function):
             ctx, linear, (stream, branch, normalized), gate, scale, shift, appended, weight, prepared
         )
         ctx.set_materialize_grads(False)
-        ctx.linear, ctx.backend = linear, backend
+        ctx.linear, ctx.backend, ctx.eps = linear, backend, eps
         return y, stream.view_as(stream)
 
     @staticmethod
@@ -63,7 +135,7 @@ class AdaLNLinear(torch.autograd.Function):
         grad = grad_y if linear is None else passes.input_gradient(linear, grad_y, weight, prepared)
         rebuild = needs.weight and normalized is None
         grad_x, grad_branch, grad_modulation, rebuilt = adaln_backward(
-            stream, branch, gate, scale, shift, appended, grad, grad_stream, rebuild, ctx.backend
+            stream, branch, gate, scale, shift, appended, grad, grad_stream, rebuild, ctx.backend, ctx.eps
         )
         grad_gate, grad_scale, grad_shift = grad_modulation.to(scale.dtype).unbind(1)
         grad_appended = grad[..., width:] if needs.appended else None
@@ -116,8 +188,10 @@ class SplitHeads(torch.autograd.Function):
     """`split_heads_formula`. It keeps q and k, which attention keeps anyway, instead of the projection."""
 
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, backend: str) -> Any:
-        heads, v = split_heads(packed, extra, log_gain, backend)
+    def forward(
+        ctx: Any, packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, backend: str, eps: float
+    ) -> Any:
+        heads, v = split_heads(packed, extra, log_gain, backend, eps)
         ctx.save_for_backward(log_gain, *heads)
         ctx.backend = backend
         return tuple(part for part in (heads.q, heads.k, v) if part is not None)
@@ -126,9 +200,9 @@ class SplitHeads(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("the fused model")
         log_gain, *heads = ctx.saved_tensors
-        _, needs_extra, needs_gain, _ = ctx.needs_input_grad
+        _, needs_extra, needs_gain, *_ = ctx.needs_input_grad
         grad_packed, grad_extra, grad_gain = heads_backward(log_gain, *heads, list(grads), ctx.backend)  # type: ignore[call-arg]
-        return grad_packed, grad_extra if needs_extra else None, grad_gain if needs_gain else None, None
+        return grad_packed, grad_extra if needs_extra else None, grad_gain if needs_gain else None, None, None
 
 
 class Heads(NamedTuple):
@@ -141,9 +215,11 @@ class Heads(NamedTuple):
     extra_rstd: Any
 
 
-def split_heads(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, backend: str) -> tuple[Heads, Any]:
+def split_heads(
+    packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, backend: str, eps: float = EPS
+) -> tuple[Heads, Any]:
     """The heads, and v, which is a view of `packed` unless there are `extra` tokens."""
-    *results, v = heads_forward(packed, extra, log_gain, backend)
+    *results, v = heads_forward(packed, extra, log_gain, backend, eps)
     has_q, has_kv, has_extra = log_gain is not None, packed.shape[2] > 1, extra is not None
     heads = Heads(
         *(x if has else None for x, has in zip(results, (has_q, has_kv, has_q, has_kv, has_extra), strict=True))
@@ -173,7 +249,7 @@ def _dense(tensor: Tensor | None, like: Tensor) -> Tensor | None:
 
 
 def _adaln_results(
-    x: Tensor, branch: Any, gate: Any, scale: Any, shift: Any, appended: Any, _: str
+    x: Tensor, branch: Any, gate: Any, scale: Any, shift: Any, appended: Any, *_: Any
 ) -> tuple[Tensor, Tensor]:
     return _new_normalized(x, appended), _new_like(x, branch is not None)
 
@@ -187,6 +263,7 @@ def adaln_forward(
     shift: Tensor,
     appended: Tensor | None,
     backend: str,
+    eps: float,
 ) -> tuple[Tensor, Tensor]:
     for name, row in (("gate", gate), ("scale", scale), ("shift", shift)):
         if row is not None:  # one row may serve every sample
@@ -195,7 +272,7 @@ def adaln_forward(
         check_tensor("the residual branch", branch, x.shape, device=x.device)
     y, stream = _adaln_results(x, branch, gate, scale, shift, appended, backend)
     if x.numel() > 0:
-        operands = x.contiguous(), _dense(branch, x), unit_strides(gate, scale, shift), EPS
+        operands = x.contiguous(), _dense(branch, x), unit_strides(gate, scale, shift), eps
         TOKENS.backends[backend].adaln_forward(*operands, None if branch is None else stream, y)
     return y, stream
 
@@ -209,7 +286,7 @@ def _adaln_gradients(
 
 
 @private_op(
-    fake=lambda stream, branch, gate, scale, shift, appended, grad_y, grad_stream, rebuild, backend: _adaln_gradients(
+    fake=lambda stream, branch, gate, scale, shift, appended, grad_y, grad_stream, rebuild, *_: _adaln_gradients(
         stream, branch, appended, rebuild
     )
 )
@@ -224,12 +301,13 @@ def adaln_backward(
     grad_stream: Tensor | None,
     rebuild: bool,
     backend: str,
+    eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of x and the branch; those of gate, scale and shift as [B, 3, W]; and y again."""
     grad_x, grad_branch, grad_modulation, y = _adaln_gradients(stream, branch, appended, rebuild)
     if stream.numel() == 0:
         return grad_x, grad_branch, grad_modulation.zero_(), y
-    operands = stream.contiguous(), _dense(branch, stream), unit_strides(gate, scale, shift), EPS
+    operands = stream.contiguous(), _dense(branch, stream), unit_strides(gate, scale, shift), eps
     results = grad_x, None if branch is None else grad_branch, y if rebuild else None
     launch = TOKENS.backends[backend].adaln_backward
     grad_modulation = launch(*operands, _dense(grad_y, stream), _dense(grad_stream, stream), *results)
@@ -250,7 +328,7 @@ def gelu(x: Tensor, grad_y: Tensor | None, writes_y: bool, backend: str) -> tupl
     return y, grad_x
 
 
-def _heads_results(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, _: str) -> list[Tensor]:
+def _heads_results(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, *_: Any) -> list[Tensor]:
     samples, tokens, parts, heads, size = packed.shape
     queries, keys, more = (
         0 if log_gain is None else tokens,
@@ -264,7 +342,9 @@ def _heads_results(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None
 
 
 @private_op(fake=_heads_results, traffic=lambda call: 2 * nbytes(*call.out_val))
-def heads_forward(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, backend: str) -> list[Tensor]:
+def heads_forward(
+    packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, backend: str, eps: float
+) -> list[Tensor]:
     """The fields of `Heads`, then v."""
     if log_gain is not None:
         check_tensor("log_gain", log_gain, packed.shape[3:4], device=packed.device)
@@ -273,13 +353,13 @@ def heads_forward(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None,
     q, k, q_rstd, k_rstd, extra_rstd, v = results = _heads_results(packed, extra, log_gain, backend)
     packed, tokens, normalize = unit_stride(packed), packed.shape[1], TOKENS.backends[backend].head_norm_forward
     if log_gain is not None and q.numel() > 0:
-        normalize(packed[:, :, 0], log_gain.contiguous(), EPS, q, q_rstd)
+        normalize(packed[:, :, 0], log_gain.contiguous(), eps, q, q_rstd)
     if k_rstd.numel() > 0:
-        normalize(packed[:, :, -2], None, EPS, k[:, :tokens], k_rstd)
+        normalize(packed[:, :, -2], None, eps, k[:, :tokens], k_rstd)
     if extra is not None:
         v[:, :tokens], v[:, tokens:] = packed[:, :, -1], extra[:, :, 1]
         if extra.numel() > 0:
-            normalize(unit_stride(extra)[:, :, 0], None, EPS, k[:, tokens:], extra_rstd)
+            normalize(unit_stride(extra)[:, :, 0], None, eps, k[:, tokens:], extra_rstd)
     return results
 
 

@@ -7,12 +7,14 @@ from torch import Tensor
 EPS = 1e-6
 
 
-def adaln_formula(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+def adaln_formula(x: Tensor, scale: Tensor, shift: Tensor, eps: float = EPS) -> Tensor:
     """For [B, L, W] tokens, and a [B, W] scale and shift."""
-    return F.layer_norm(x, x.shape[2:], eps=EPS) * (1 + scale[:, None]) + shift[:, None]
+    return F.layer_norm(x, x.shape[2:], eps=eps) * (1 + scale[:, None]) + shift[:, None]
 
 
-def split_heads_formula(packed: Tensor, extra: Tensor | None, log_gain: Tensor | None) -> tuple[Tensor, ...]:
+def split_heads_formula(
+    packed: Tensor, extra: Tensor | None, log_gain: Tensor | None, eps: float = EPS
+) -> tuple[Tensor, ...]:
     """Unpack [B, L, parts, H, D] into (q), (k, v) or (q, k, v).
 
     q and k are RMS-normalised, and q is multiplied by `exp(log_gain)`, [H], which is given exactly when q is a part.
@@ -20,12 +22,12 @@ def split_heads_formula(packed: Tensor, extra: Tensor | None, log_gain: Tensor |
     """
     parts, size, results = packed.unbind(2), packed.shape[4:], []
     if log_gain is not None:
-        results.append(F.rms_norm(parts[0], size, eps=EPS) * log_gain.exp().to(packed.dtype)[:, None])
+        results.append(F.rms_norm(parts[0], size, eps=eps) * log_gain.exp().to(packed.dtype)[:, None])
     if len(parts) > 1:
         k, v = parts[-2:]
         if extra is not None:
             k, v = (torch.cat(pair, 1) for pair in zip((k, v), extra.unbind(2), strict=True))
-        results += [F.rms_norm(k, size, eps=EPS), v]
+        results += [F.rms_norm(k, size, eps=eps), v]
     return tuple(results)
 
 
