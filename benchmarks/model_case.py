@@ -70,7 +70,7 @@ def compiled_for(contender: str, model: nn.Module) -> nn.Module:
 
 def training_pass(model: nn.Module, forward: Callable[[], Tensor], inputs: dict[str, Tensor]) -> Trial:
     """Its results are the output, each input's gradient, and the parameters' gradients as one vector."""
-    parameters = dict(model.named_parameters())
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     call, results = run_passes(forward, inputs | parameters)
     grads = [results.pop(f"grad of {name}").flatten() for name in parameters]
     results["grad of the parameters"] = torch.cat([grad[:: len(grad) // _CHECKED_VALUES | 1] for grad in grads])

@@ -4,12 +4,15 @@ A GPU runs the model's 16 heads, and a CPU one head for each thread.
 """
 
 import itertools
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
-from benchmarks.suite import ON_GPU, PRECISION, suite
+from benchmarks.suite import DEVICE, DTYPE, ON_GPU, PRECISION, suite
+from mmvto_fast import garment_cross_attention
 from mmvto_fast.bench.case import COMPILED
-from mmvto_fast.bench.cases.attention import HOLD_EVERY_SCORE, ConcatCase, GarmentCase
+from mmvto_fast.bench.cases.attention import HOLD_EVERY_SCORE, AttentionCase, ConcatCase, GarmentCase
 from mmvto_fast.bench.check import BACKWARD, BOTH, PASSES
 
 HEADS = 16 if ON_GPU else torch.get_num_threads()
@@ -49,3 +52,33 @@ def is_quick_on_a_cpu(case, contender, passes):
 
 
 test_attention = suite(CASES, PASSES, is_quick_on_a_gpu if ON_GPU else is_quick_on_a_cpu)
+
+
+@dataclass(frozen=True)
+class MaskedCase(AttentionCase):
+    """One garment, of whose keys a run of 40% is masked. "eager" is SDPA with that mask."""
+
+    op, form = "masked attention", "garments"
+
+    def shapes(self):
+        return dict.fromkeys("qkv", self.shape)
+
+    def contenders(self, device):
+        return ["ours", "eager"]
+
+    def attended_keys(self):
+        return self.shape[0] * int(self.mask().sum())
+
+    def mask(self, device="cpu"):
+        return (torch.arange(self.span, device=device)[None] / self.span - 0.5).abs() > 0.2
+
+    def formula(self, *inputs):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), self.mask(DEVICE)).transpose(1, 2)
+
+    def fused(self, backend, q, k, v):
+        return garment_cross_attention(q, [k], [v], key_mask=[self.mask().expand(len(q), -1)], backend=backend)
+
+
+test_masked = suite(
+    [MaskedCase((1, n, HEADS, size), DTYPE) for n, size in ((LARGE, 128), (3072, 64))], [BOTH], lambda *_: True
+)

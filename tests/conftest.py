@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from mmvto_fast import _C
+from mmvto_fast.annotation import models
 from mmvto_fast.ops.dispatch import overriding
 from tests.support.devices import HAS_GPU
 
@@ -40,6 +41,17 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def annotating_models():
+    """Lets a test load them."""
+
+
+@pytest.fixture(autouse=True)
+def _no_downloads(request, monkeypatch):
+    if "annotating_models" not in request.fixturenames:
+        monkeypatch.setattr(models, "are_installed", lambda: False)
 
 
 @pytest.fixture(params=_C.instruction_sets())

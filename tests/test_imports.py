@@ -10,7 +10,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 # Each may import those after it.
 LAYERS = (
-    *("cli", "labelling", "evaluation", "training", "tryon", "bench"),
+    *("cli", "labelling", "evaluation", "training", "tryon", "annotation", "bench"),
     *("data", "diffusion", "patching", "model", "nn", "ops", "kernels"),
 )
 

@@ -9,6 +9,8 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 import torch
 import typer
 
+from mmvto_fast.annotation.models import ModelError
+from mmvto_fast.cli.annotate import annotate
 from mmvto_fast.cli.bench import bench
 from mmvto_fast.cli.check_data import check_data
 from mmvto_fast.cli.compare import compare
@@ -22,7 +24,7 @@ from mmvto_fast.cli.train import train
 from mmvto_fast.formats import shortened
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (compare, bench, plan, train, sample, finetune, evaluate, check_data, doctor):
+for command in (compare, bench, plan, train, sample, finetune, evaluate, annotate, check_data, doctor):
     app.command()(command)
 app.add_typer(label)
 
@@ -35,7 +37,7 @@ def _commands() -> None:
 def main() -> None:
     try:
         app(prog_name="mmvto-fast")
-    except (ValueError, OSError) as error:  # these name what is wrong with the user's input; anything else is our bug
+    except (ValueError, OSError, ModelError) as error:  # these name what is wrong with the input; the rest are our bugs
         _fail(str(error))
     except (MemoryError, RuntimeError) as error:
         # The CPU's allocator has no error class of its own.

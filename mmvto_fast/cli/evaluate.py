@@ -12,13 +12,16 @@ from mmvto_fast.cli import options
 from mmvto_fast.data.batch import SPLITS
 from mmvto_fast.data.errors import NAMES_SHOWN
 from mmvto_fast.evaluation.pairs import Pairs
-from mmvto_fast.evaluation.scoring import METRICS, SCORES_FILE, SCORES_FORMAT, claimed_scores, score
+from mmvto_fast.evaluation.scoring import DEFAULT_METRICS, METRICS, SCORES_FILE, SCORES_FORMAT, claimed_scores, score
 
 
 def evaluate(
     folder: Annotated[Path, typer.Argument(help="What `sample --data` wrote, or another method's pictures.")],
     metrics: Annotated[
-        str | None, typer.Option(help=f"Some of {','.join(METRICS)}; by default all that apply.")
+        str | None,
+        typer.Option(
+            help=f"Some of {', '.join(METRICS)}. By default those of {', '.join(DEFAULT_METRICS)} that apply."
+        ),
     ] = None,
     data: Annotated[str | None, options.DATA] = None,
     split: Annotated[str | None, typer.Option(help=f"One of {', '.join(SPLITS)}.")] = None,
@@ -26,6 +29,7 @@ def evaluate(
     count: Annotated[int | None, typer.Option(min=1, help="Score only this many items, from the first.")] = None,
     inception_weights: Annotated[Path | None, typer.Option(help="For FID and KID; by default downloaded.")] = None,
     lpips_weights: Annotated[Path | None, typer.Option(help="torchvision's AlexNet; by default downloaded.")] = None,
+    squeezenet_weights: Annotated[Path | None, typer.Option(help="For lpips_squeeze; by default downloaded.")] = None,
     custom_weights: Annotated[
         bool,
         typer.Option("--custom-weights", help="Accept other files than the published ones, and rename the scores."),
@@ -53,6 +57,7 @@ def evaluate(
                 None if metrics is None else re.findall(r"[^,\s]+", metrics.lower()),
                 inception_weights=inception_weights,
                 lpips_weights=lpips_weights,
+                squeezenet_weights=squeezenet_weights,
                 custom_weights=custom_weights,
                 seed=seed,
                 batch_size=batch_size,

@@ -32,14 +32,14 @@ def parse_memory(text: str) -> int:
 
 
 def parse_person(person: str, parse_map: Path | None, labels: str | None, keypoints: Path | None) -> "Person":
-    from mmvto_fast.data.records import PersonFiles
+    from mmvto_fast.data.records import PersonFiles, PlainPhoto
 
     if parse_map and labels and keypoints:
         image, parts, points = (str(Path(path).expanduser()) for path in (person, parse_map, keypoints))
         return PersonFiles(image, parts, labels, points)
-    if parse_map or labels or keypoints:
-        raise ValueError("give all of --parse-map, --labels and --keypoints, or none")
-    return person
+    if parse_map or labels:
+        raise ValueError("give all of --parse-map, --labels and --keypoints, or --keypoints alone, or none")
+    return PlainPhoto(str(Path(person).expanduser()), str(keypoints.expanduser())) if keypoints else person
 
 
 PRESET = typer.Option(help=f"The model's size: {', '.join(PRESETS)}.")
@@ -62,11 +62,11 @@ MEMORY = typer.Option(help="One device's memory, such as 24GB: choose the fastes
 SEED = typer.Option(min=0, help="Fixes the weights, the data order and the noise.")
 CHECKPOINT = typer.Option(metavar="DIR", help="A run's folder, or a saved model's.")
 PERSON = typer.Option(
-    help="A photo in a VITON-HD or DressCode folder, one with the next three options, or procedural:N."
+    help="A photo or procedural:N. Models make what neither its data set nor the next three options give."
 )
 PARSE_MAP = typer.Option(help="The person's parse map.")
 LABELS = typer.Option(help="What the parse map's labels mean: cihp, viton_hd or dress_code.")
-KEYPOINTS = typer.Option(help="The person's keypoints, as OpenPose's or DressCode's JSON.")
+KEYPOINTS = typer.Option(help="The person's keypoints, as OpenPose's, DWPose's or DressCode's JSON.")
 SAMPLER = typer.Option(help=f"One of {', '.join(SAMPLERS)}.")
 GUIDANCE = typer.Option(help="Classifier-free guidance; 1 is none.")
 

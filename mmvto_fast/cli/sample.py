@@ -16,7 +16,7 @@ MAX_BATCH = 4096
 MAX_DEFAULT_BATCH = 32
 FAILURES_SHOWN = 20
 
-_GARMENT = "A lay-flat photo, a person in a VITON-HD or DressCode folder who wears it, or procedural:N."
+_GARMENT = "A lay-flat photo, a photo of someone who wears it, or procedural:N."
 
 
 def sample(

@@ -23,11 +23,17 @@ def read_picture(path: str) -> Image.Image:
         return _on_white(decode(path))
 
 
-def read_unmasked_garment(path: str) -> GarmentPhoto:
-    """A lay-flat photo that has no mask: the garment is what is opaque, or else what stands out from the backdrop."""
+def read_cut_out(path: str) -> tuple[Image.Image, Mask | None]:
+    """The picture, and what is opaque in it if its backdrop is transparent."""
     with blaming(path):
         decoded = decode(path)
-        picture, opaque = _on_white(decoded), _cut_out_by_alpha(decoded)
+        return _on_white(decoded), _cut_out_by_alpha(decoded)
+
+
+def read_unmasked_garment(path: str) -> GarmentPhoto:
+    """A lay-flat photo that has no mask: the garment is what is opaque, or else what stands out from the backdrop."""
+    picture, opaque = read_cut_out(path)
+    with blaming(path):
         return GarmentPhoto.lay_flat(picture, off_backdrop(picture) if opaque is None else opaque)
 
 

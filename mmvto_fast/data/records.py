@@ -18,6 +18,19 @@ class PersonFiles(NamedTuple):
         return self.image, self.parse_map, self.keypoints
 
 
+class MatchedFiles(PersonFiles):
+    """Someone who is known to wear the same garment as their row's person."""
+
+    __slots__ = ()
+
+
+class PlainPhoto(NamedTuple):
+    """A person's photo that has no parse map, and perhaps no keypoints, until a model makes them."""
+
+    image: str
+    keypoints: str | None = None
+
+
 class LayFlatFiles(NamedTuple):
     image: str
     mask: str | None = None
@@ -30,6 +43,11 @@ class Record(NamedTuple):
     person: PersonFiles
     garments: Mapping[str, LayFlatFiles | PersonFiles]  # by kind; a person stands for the garment that they wear
     layout: Layout = Layout()
+
+    @property
+    def has_unmatched_pair(self) -> bool:
+        """Whether a garment is worn in another photo, and nothing says that it is the one which the person wears."""
+        return any(type(files) is PersonFiles and files.image != self.person.image for files in self.garments.values())
 
     def paths(self) -> Iterator[str]:
         for files in (self.person, *self.garments.values()):

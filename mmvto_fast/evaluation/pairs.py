@@ -18,12 +18,13 @@ from mmvto_fast.data.results import DESCRIPTION_FILE, ONE_PERSON, PICTURES_FOLDE
 from mmvto_fast.data.sources.folders import PICTURE_EXTENSIONS, Folders
 from mmvto_fast.data.sources.listing import FileDataset
 from mmvto_fast.data.sources.opening import PROCEDURAL, open_dataset
+from mmvto_fast.data.sources.subjects import person_of
 from mmvto_fast.formats import brief
 
 
 class Pairs(Dataset[tuple[Tensor, Tensor]]):
-    """Item i is (generated, true), each [3, H, W] uint8. Reading one whose files are missing or bad raises
-    `DataError`. Of the data set, only the person's photo and parse map are read.
+    """Item i is (generated, true), each [3, H, W] uint8, without any padding that framing has added. Reading one
+    whose files are missing or bad raises `DataError`. Of the data set, only the person's photo and parse map are read.
 
     The arguments override the folder's `sampling.json`. Without that file `data`, `split` and `resolution` are needed,
     and `count` is the whole split by default.
@@ -63,14 +64,19 @@ class Pairs(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         generated = _read_scaled(self._paths[index], self.dataset.resolution)
-        return generated.permute(2, 0, 1), self._true_picture(index).permute(2, 0, 1)
+        true, shown = self._true_picture(index)
+        return generated[shown.slices].permute(2, 0, 1), true[shown.slices].permute(2, 0, 1)
 
-    def _true_picture(self, index: int) -> Tensor:
-        if not isinstance(self.dataset, FileDataset):
-            return self.dataset[index].image
-        files = self.dataset.record(range(len(self))[index]).person
-        photo = read_picture(files.image)
-        return framed_picture(photo, read_labels(files.parse_map, photo.size), self.dataset.resolution)
+    def _true_picture(self, index: int) -> tuple[Tensor, Box]:
+        """And the part of it that shows the photo."""
+        if isinstance(self.dataset, FileDataset):
+            files = self.dataset.record(range(len(self))[index]).person
+            photo = read_picture(files.image)
+            labels = read_labels(files.parse_map, photo.size)
+        else:
+            photo, labels, _ = person_of(self.dataset, index)
+        frame = Frame.for_person(Box.around(labels), photo.size, self.dataset.resolution)
+        return framed_picture(photo, labels, self.dataset.resolution), frame.without_padding(photo.size)
 
     @property
     def why_unpaired(self) -> str | None:
@@ -89,6 +95,7 @@ class Pairs(Dataset[tuple[Tensor, Tensor]]):
             "width": width,
             "pictures_named_by": self.named_by,
             "true_pictures": "the person's photo of each scored item, framed as for training",
+            "padding": "cut from both pictures",
             "resizing": "to height and width: bilinear with antialiasing, on uint8",
             "sampling": self.sampling,
         }

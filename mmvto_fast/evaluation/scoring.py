@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,23 +19,34 @@ from mmvto_fast.data.workers import forked_loader
 from mmvto_fast.environment import default_device, environment
 from mmvto_fast.evaluation import distances, networks
 from mmvto_fast.evaluation.pairs import Pairs
-from mmvto_fast.evaluation.weights import ALEXNET, INCEPTION, WeightFile, find_weights
+from mmvto_fast.evaluation.weights import ALEXNET, INCEPTION, SQUEEZENET, Published, WeightFile, find_weights
 from mmvto_fast.formats import Format, brief, read_json
 from mmvto_fast.publishing import Output, claimed_file
 
-SCORES_FORMAT = Format(1)
+SCORES_FORMAT = Format(2)  # version 1 scored the padding too, and had no protocol in its names
 SCORES_FILE = "scores.json"
-SET_METRICS, PAIR_METRICS = ("fid", "kid"), ("ssim", "lpips")
+SET_METRICS = ("fid_clean", "kid_clean", "fid_bilinear", "kid_bilinear")
+PAIR_METRICS = ("ssim", "lpips_alex", "lpips_squeeze")
 METRICS = (*SET_METRICS, *PAIR_METRICS)
-LEAST_SIDE = {"ssim": 11, "lpips": 31}  # SSIM's window, and what AlexNet's two poolings need
+DEFAULT_METRICS = ("fid_clean", "kid_clean", "ssim", "lpips_alex")
+SHORT_NAMES = {"fid": "fid_bilinear", "kid": "kid_bilinear", "lpips": "lpips_alex"}
+LEAST_SIDE = {"ssim": 11, "lpips_alex": 31, "lpips_squeeze": 17}  # SSIM's window, and what the poolings need
 LIBRARIES = ("torchmetrics", "torch_fidelity", "torchvision")
 CUSTOM = "_custom_weights"  # ends the name of a score that published figures cannot be compared with
-_INCEPTION_INPUT = {"features": "Inception's last pooling, 2048", "resizing": "to 299x299, bilinear with antialiasing"}
+_RESIZINGS = {
+    "clean": (networks.clean_resized, "to 299x299 as clean-fid does: Pillow's bicubic in fp32, clipped"),
+    "bilinear": (networks.bilinear_resized, "to 299x299 as torchmetrics does: bilinear with antialiasing"),
+}
+_KID = {"kernel": "(x.y / 2048 + 1)^3", "scale": distances.KID_SCALE}
 _DEFINITIONS: dict[str, dict[str, Any]] = {
-    "fid": _INCEPTION_INPUT,
-    "kid": _INCEPTION_INPUT | {"kernel": "(x.y / 2048 + 1)^3", "scale": distances.KID_SCALE},
+    **{
+        f"{metric}_{name}": {"features": "Inception's last pooling, 2048", "resizing": resizing, **more}
+        for metric, more in (("fid", {}), ("kid", _KID))
+        for name, (_, resizing) in _RESIZINGS.items()
+    },
     "ssim": {"window": "Gaussian, 11x11, sigma 1.5, borders reflected", "channels": "RGB", "data_range": 1},
-    "lpips": {"backbone": "AlexNet", "linear_layers": "LPIPS 0.1, from torchmetrics"},
+    "lpips_alex": {"backbone": "AlexNet", "linear_layers": "LPIPS 0.1, from torchmetrics"},
+    "lpips_squeeze": {"backbone": "SqueezeNet 1.1", "linear_layers": "LPIPS 0.1, from torchmetrics"},
 }
 
 
@@ -45,13 +56,15 @@ def score(
     *,
     inception_weights: Path | None = None,
     lpips_weights: Path | None = None,
+    squeezenet_weights: Path | None = None,
     custom_weights: bool = False,
     seed: int = 0,
     batch_size: int = 8,
     workers: int = 0,
     on_pictures: Callable[[int], object] = lambda _: None,
 ) -> dict[str, Any]:
-    """The `scores`, `notes` on them and their `protocol`. `metrics` is by default all that the split allows.
+    """The `scores`, `notes` on them and their `protocol`. `metrics` is by default those of `DEFAULT_METRICS`
+    that the split allows.
 
     An item whose pictures are missing or cannot be read is left out, and listed under `missing` with the cause.
     """
@@ -61,12 +74,21 @@ def score(
     weights: dict[str, WeightFile] = {}
     if shared := [name for name in chosen if name in SET_METRICS]:
         weights |= dict.fromkeys(shared, find_weights(INCEPTION, inception_weights, custom_weights))
-    if "lpips" in chosen:
-        weights["lpips"] = find_weights(ALEXNET, lpips_weights, custom_weights)
+    for name, published, path in (
+        ("lpips_alex", ALEXNET, lpips_weights),
+        ("lpips_squeeze", SQUEEZENET, squeezenet_weights),
+    ):
+        if name in chosen:
+            weights[name] = find_weights(published, path, custom_weights)
 
     device = default_device()
     measures = _measures(chosen, weights, device)
-    batches = forked_loader(_ReadAttempts(pairs), workers, batch_size=batch_size, collate_fn=list)
+    batches = forked_loader(
+        _ReadAttempts(pairs, max(LEAST_SIDE.get(name, 1) for name in chosen)),
+        workers,
+        batch_size=batch_size,
+        collate_fn=list,
+    )
     values, digests, missing = _stream(batches, measures, device, on_pictures)
     count = len(pairs) - len(missing)
     if count < (2 if shared else 1):
@@ -102,7 +124,8 @@ def claimed_scores(path: Path) -> AbstractContextManager[Output]:
 
 def _choose(pairs: Pairs, metrics: Collection[str] | None) -> list[str]:
     if metrics is None:
-        metrics = SET_METRICS if pairs.why_unpaired else METRICS
+        metrics = [name for name in DEFAULT_METRICS if name in SET_METRICS or not pairs.why_unpaired]
+    metrics = [SHORT_NAMES.get(name, name) for name in metrics]
     if not metrics or not set(metrics) <= set(METRICS):
         raise ValueError(f"metrics must be some of {', '.join(METRICS)}; got {brief(', '.join(metrics))}")
     for name in metrics:
@@ -115,39 +138,53 @@ def _choose(pairs: Pairs, metrics: Collection[str] | None) -> list[str]:
     return [name for name in METRICS if name in metrics]
 
 
-# From batches of generated and true pictures, uint8, to a row for each pair.
-Measure = Callable[[Tensor, Tensor], Tensor]
+# From generated and true pictures, uint8 and of any sizes, to a row for each pair.
+Measure = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
 
 def _measures(chosen: list[str], weights: dict[str, WeightFile], device: torch.device) -> dict[str, Measure]:
+    """Inception's features go by the name of their resizing."""
     from torchmetrics.functional.image import structural_similarity_index_measure as ssim
 
-    measures: dict[str, Any] = {}
+    def features(resize: Callable[[Tensor], Tensor]) -> Measure:
+        return lambda *both: torch.stack([inception(torch.stack([*map(resize, side)])) for side in both], 1)
+
+    def by_pair(measure: Callable[[Tensor, Tensor], Tensor]) -> Measure:
+        return lambda *both: torch.cat([measure(a[None], b[None]).flatten() for a, b in zip(*both, strict=True)])
+
+    def lpips(name: str, published: Published, backbone: Any) -> Measure:
+        network = networks.lpips(weights[name], published, backbone).to(device)
+        return by_pair(lambda one, other: network(one / 127.5 - 1, other / 127.5 - 1))
+
+    measures: dict[str, Measure] = {}
     if chosen[0] in SET_METRICS:
-        inception = networks.inception(weights[chosen[0]]).to(device)
-        measures["features"] = lambda *both: torch.stack([inception(pictures) for pictures in both], 1)
+        inception = networks.inception(weights[chosen[0]], device)
+        resizings = {name.partition("_")[2] for name in chosen if name in SET_METRICS}
+        measures |= {name: features(_RESIZINGS[name][0]) for name in resizings}
     if "ssim" in chosen:
-        measures["ssim"] = lambda one, other: ssim(one / 255, other / 255, data_range=1.0, reduction="none")
-    if "lpips" in chosen:
-        lpips = networks.lpips(weights["lpips"]).to(device)
-        measures["lpips"] = lambda one, other: lpips(one / 127.5 - 1, other / 127.5 - 1).flatten()
+        measures["ssim"] = by_pair(lambda one, other: cast(Tensor, ssim(one / 255, other / 255, data_range=1.0)))
+    for backbone, published in (("alex", ALEXNET), ("squeeze", SQUEEZENET)):
+        if (name := f"lpips_{backbone}") in chosen:
+            measures[name] = lpips(name, published, backbone)
     return measures
 
 
 class _ReadAttempts(Dataset[tuple[int, tuple[Tensor, Tensor] | str]]):
     """Each item's index with its pair of pictures, or with why they cannot be read."""
 
-    def __init__(self, pairs: Pairs) -> None:
-        self.pairs = pairs
+    def __init__(self, pairs: Pairs, least_side: int) -> None:
+        self.pairs, self.least_side = pairs, least_side
 
     def __len__(self) -> int:
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> tuple[int, tuple[Tensor, Tensor] | str]:
         try:
-            return index, self.pairs[index]
+            pair = self.pairs[index]
         except DataError as error:
             return index, str(error)
+        is_large = min(pair[0].shape[1:]) >= self.least_side
+        return index, pair if is_large else f"without its padding it is under {self.least_side} pixels a side"
 
 
 @torch.no_grad()
@@ -165,10 +202,10 @@ def _stream(
             missing.update((index, cause) for index, cause in attempts if isinstance(cause, str))
             if not (readable := [pair for index, pair in attempts if index not in missing]):
                 continue
-            batch = [torch.stack(side) for side in zip(*readable, strict=True)]
+            batch = list(zip(*readable, strict=True))
             for digest, pictures in zip(digests.values(), batch, strict=True):
-                digest.update(pictures.numpy().tobytes())
-            generated, true = (pictures.to(device) for pictures in batch)
+                digest.update(b"".join(picture.numpy().tobytes() for picture in pictures))
+            generated, true = ([picture.to(device) for picture in pictures] for pictures in batch)
             for name, measure in measures.items():
                 rows[name].append(measure(generated, true).cpu())
                 if not rows[name][-1].isfinite().all():
@@ -180,8 +217,8 @@ def _stream(
 def _reduce(name: str, values: dict[str, Tensor], seed: int) -> tuple[float, dict[str, Any]]:
     if name in PAIR_METRICS:
         return values[name].double().mean().item(), {}
-    generated, true = values["features"].unbind(1)
-    if name == "fid":
+    generated, true = values[name.partition("_")[2]].unbind(1)
+    if name.startswith("fid"):
         return distances.fid(true, generated), {}
     mean, deviation, subsets, subset_size = distances.kid(true, generated, seed)
     return mean, {"subsets": subsets, "subset_size": subset_size, "seed": seed, "deviation_over_subsets": deviation}

@@ -1,4 +1,4 @@
-"""The weight files of the two networks: finding them, checking that they are the published ones, and reading them."""
+"""The weight files of the networks: finding them, checking that they are the published ones, and reading them."""
 
 from __future__ import annotations
 
@@ -36,6 +36,9 @@ INCEPTION = Published(
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth",
 )
 ALEXNET = Published("AlexNet", "--lpips-weights", "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth")
+SQUEEZENET = Published(
+    "SqueezeNet", "--squeezenet-weights", "https://download.pytorch.org/models/squeezenet1_1-b8a52dc0.pth"
+)
 
 
 class WeightFile(NamedTuple):

@@ -14,11 +14,10 @@ from mmvto_fast.data.batch import SPLITS
 from mmvto_fast.data.errors import DataError, NoSuchSplit
 from mmvto_fast.data.layout.questions import Layout, is_consistent
 from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
-from mmvto_fast.data.sources.manifest import VERSION, Manifest
+from mmvto_fast.data.sources.manifest import PATH_KEYS, Manifest
 from mmvto_fast.data.sources.opening import open_listing
 from mmvto_fast.formats import brief
 
-PATH_KEYS = ("image", "mask", "parse_map", "keypoints")
 MAX_LEADING_BAD_LINES = 100
 
 
@@ -94,7 +93,7 @@ def _folder_rows(source: str) -> Iterator[Row | BadLine]:
                 continue
             _, record = entry
             garments = {kind: _file_fields(files) for kind, files in record.garments.items()}
-            fields = {"version": VERSION, "split": listing.split, "person": _file_fields(record.person)}
+            fields = {"version": 1, "split": listing.split, "person": _file_fields(record.person)}
             yield Row(fields | {"garments": garments}, home, record, listing.split, str(listing.path))
 
 

@@ -131,12 +131,19 @@ class _Job:
             implied = ["rolled"] if predicted.rolled == Rolled.SLEEVE_NOT_LONG else []
             new = {key: getattr(predicted, key) for key in (*query.photo.questions, *implied) if key not in kept}
         answers = row.record.layout._replace(**new)._asdict()
-        marks = {name: {*kept} & {*(keys or ())} for name, keys in (fields.get("model_labelled") or {}).items()}
+        earlier = (fields.get("model_labelled") or {}).items()
+        marks = {
+            name: {key for key in keys or () if key in kept or key not in Layout._fields} for name, keys in earlier
+        }
         marks.setdefault(self._labeller.name, set()).update(new)
         return fields | {
             "layout": {key: answer.name.lower() for key, answer in answers.items() if key in kept or key in new},
-            "model_labelled": {name: sorted(keys, key=Layout._fields.index) for name, keys in marks.items() if keys},
+            "model_labelled": {name: _in_order(keys) for name, keys in marks.items() if keys},
         }
+
+
+def _in_order(keys: set[str]) -> list[str]:
+    return [key for key in Layout._fields if key in keys] + sorted(keys.difference(Layout._fields))
 
 
 def _answered(row: Row) -> set[str]:

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmvto_fast.annotation.photos import open_person
 from mmvto_fast.data import Example, ExampleDataset, Layout, collate
 from mmvto_fast.data.batch import to_signed_unit
-from mmvto_fast.data.records import PersonFiles
-from mmvto_fast.data.sources.subjects import Person, open_person
+from mmvto_fast.data.records import PersonFiles, PlainPhoto
+from mmvto_fast.data.sources.subjects import Person
 from mmvto_fast.diffusion.loss import LossSpace, diffusion_loss
 from mmvto_fast.diffusion.sampling import Sampling
 from mmvto_fast.formats import check_count
@@ -129,7 +130,7 @@ def finetune_person(
 
 
 def _photo_path(person: Person) -> str | None:
-    path = person.image if isinstance(person, PersonFiles) else person
+    path = person.image if isinstance(person, PersonFiles | PlainPhoto) else person
     return os.path.expanduser(path) if isinstance(path, str | os.PathLike) else None
 
 

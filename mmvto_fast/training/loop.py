@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from mmvto_fast.data import ExampleDataset, NoSuchSplit, open_dataset
+from mmvto_fast.data import ExampleDataset, FileDataset, NoSuchSplit, open_dataset
 from mmvto_fast.formats import shortened
 from mmvto_fast.model import storage
 from mmvto_fast.model.config import UDiTConfig
@@ -97,6 +97,8 @@ class _Data(NamedTuple):
 
 def _open_data(recipe: Recipe, stage: Stage, ranks: Ranks) -> _Data:
     training = open_dataset(recipe.data, stage.resolution, "train", recipe.seed)
+    if isinstance(training, FileDataset) and training.objection_to_training:
+        raise ValueError(training.objection_to_training)
     if not recipe.held_out_samples:
         return _Data(training)
     held_out = remark = None

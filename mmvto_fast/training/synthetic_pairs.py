@@ -1,22 +1,28 @@
 """The data for fine-tuning on one photo (the paper's section 3.4): its garments as other people would wear them."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice
+from itertools import cycle, islice
 from random import Random
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
+from mmvto_fast.annotation.photos import DEFAULT_MODELS, find_parse_map
+from mmvto_fast.annotation.prompts import Unsure
 from mmvto_fast.data import DataError, Example, ExampleDataset, FileDataset, Layout, collate
 from mmvto_fast.data.preprocess import framed, prepare
 from mmvto_fast.data.preprocess.parsing import parse_try_on
-from mmvto_fast.data.preprocess.photos import PersonPhoto
+from mmvto_fast.data.preprocess.photos import Joint, PersonPhoto
 from mmvto_fast.data.sheet import to_picture
+from mmvto_fast.data.sources.schemes import parsed_person
 from mmvto_fast.data.sources.subjects import person_of
 from mmvto_fast.diffusion.sampling import SEED_LIMIT, Sampling
 from mmvto_fast.tryon import TryOnPipeline
+
+_CANDIDATES = 3  # people who are looked at, for each that is chosen
+_BUILD_VALUES = 3
 
 
 def synthetic_pairs(
@@ -40,10 +46,11 @@ def synthetic_pairs(
     A try-on on which a garment does not show gives way to the next; at most `count` may.
     """
     resolution, rng = pipeline.resolution, Random(f"{seed}/wearers")
-    order = _other_people(others, rng.sample(range(len(others)), min(len(others), 2 * count)), own_photo)
+    order = _other_people(others, rng.sample(range(len(others)), min(len(others), _CANDIDATES * count)), own_photo)
+    order = _spanning(others, order, say)
     garments, people = " and ".join(kinds), min(count, len(order))
     say(f"making {count} pairs: trying the {garments} garment on {people} other {'people' if people > 1 else 'person'}")
-    wearers = _readable(others, order, 2 * count, say)
+    wearers = (person_of(others, index) for index in islice(cycle(order), 2 * count))
     made = tried = 0
 
     def dressed_as(wearer: PersonPhoto, model: PersonPhoto) -> Example:
@@ -62,11 +69,24 @@ def synthetic_pairs(
         images = pipeline(conditions, seed=[rng.randrange(SEED_LIMIT) for _ in batch], sampling=sampling)
         for picture, photo, owner in zip(map(to_picture, images), batch, owners, strict=True):
             wearer = framed(photo, resolution)
-            parts = parse_try_on(picture, wearer, framed(owner, resolution), kinds)
-            result = PersonPhoto(picture, parts, wearer.keypoints)
-            if all(map(result.wears, kinds)):
+            if isinstance(others, FileDataset):
+                result = segmented(picture, wearer, kinds)
+            else:
+                result = PersonPhoto(
+                    picture, parse_try_on(picture, wearer, framed(owner, resolution), kinds), wearer.keypoints
+                )
+            if result and all(map(result.wears, kinds)):
                 made += 1
                 yield dressed_as(owner, result)
+
+
+def segmented(picture: Image.Image, wearer: PersonPhoto, kinds: Collection[str]) -> PersonPhoto | None:
+    """A try-on with its parse map, or None if the segmenter is unsure of it."""
+    try:
+        labels = find_parse_map(DEFAULT_MODELS, picture, wearer.keypoints, tuple(kinds))
+    except Unsure:
+        return None
+    return parsed_person(picture, labels, wearer.keypoints, "cihp")
 
 
 def _dyed(person: PersonPhoto, kinds: Collection[str], strength: float, rng: Random) -> PersonPhoto:
@@ -92,20 +112,36 @@ def _other_people(dataset: ExampleDataset, indices: list[int], own_photo: str | 
     return list(by_photo.values())
 
 
-def _readable(
-    dataset: ExampleDataset, indices: list[int], most: int, say: Callable[[str], None]
-) -> Iterator[PersonPhoto]:
-    """The people in turn, round again if they are few. One who cannot be read is dropped."""
-    waiting = deque(indices)
-    while waiting and most:
-        index = waiting.popleft()
+def _spanning(dataset: ExampleDataset, indices: list[int], say: Callable[[str], None]) -> list[int]:
+    """Those who can be read, each next one the furthest in pose and build from all before."""
+    described = {}
+    for index in indices:
         try:
-            person = person_of(dataset, index)
+            described[index] = _pose_and_build(person_of(dataset, index).thumbnail())
         except DataError as error:
             say(f"warning: skipping a person: {error}")
-        else:
-            waiting.append(index)
-            most -= 1
-            yield person
-    if not waiting:
+    if not described:
         raise ValueError(f"none of the {len(indices)} people taken from --data can be read")
+    return [list(described)[row] for row in farthest_first(np.array(list(described.values())))]
+
+
+def farthest_first(descriptions: NDArray[np.floating]) -> Iterator[int]:
+    """The rows of `_pose_and_build`. What is unknown counts as average, and pose and build count alike."""
+    known = np.ma.masked_invalid(descriptions)
+    places = (known - known.mean(0)).filled(0)
+    for part in (places[:, :-_BUILD_VALUES], places[:, -_BUILD_VALUES:]):
+        part /= np.linalg.norm(part) or 1
+    distances, row = np.full(len(places), np.inf), 0
+    for _ in places:
+        yield row
+        distances = np.minimum(distances, np.linalg.norm(places - places[row], axis=1))
+        distances[row] = -1
+        row = int(distances.argmax())
+
+
+def _pose_and_build(person: PersonPhoto) -> NDArray[np.floating]:
+    """The joints from the neck, then the outline's widths at chest, waist and hips; all in torso lengths."""
+    levels = person.torso_levels()
+    per_pixel, widths = (levels[-1] - levels[0]) / max(1, len(levels) - 1), np.count_nonzero(person.parts, axis=1)
+    build = [widths[rows].mean() if (rows := abs(levels - level) < 0.15).any() else np.nan for level in (0.35, 0.7, 1)]
+    return np.concatenate([(person.keypoints - person.keypoints[Joint.NECK]).ravel(), build]) * per_pixel

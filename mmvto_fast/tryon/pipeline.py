@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mmvto_fast.annotation.photos import open_garment, open_person
 from mmvto_fast.data import Example, Layout, collate, overlaid, parse_layout
 from mmvto_fast.data.preprocess import prepare
 from mmvto_fast.data.preprocess.replacement import replaced_kinds
 from mmvto_fast.data.sheet import to_picture
-from mmvto_fast.data.sources.subjects import Garment, Person, open_garment, open_person
+from mmvto_fast.data.sources.subjects import Garment, Person
 from mmvto_fast.diffusion.guidance import Velocity, called_velocity, guided_velocity
 from mmvto_fast.diffusion.replay import ReplayedPredictions
 from mmvto_fast.diffusion.sampling import Sampling, sample_images

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mmvto_fast.data import DataError, NoSuchSplit, open_dataset
-from mmvto_fast.data.preprocess.matching import MIN_SIMILARITY, embedding
+from mmvto_fast.data.preprocess.colours import MIN_SIMILARITY, embedding
 from mmvto_fast.data.procedural.drawing import draw_person
 from mmvto_fast.data.procedural.scene import random_scene
 from tests.data.drawn_files import person_entry, row, write_manifest, write_manifest_files

@@ -46,3 +46,13 @@ def lpips(x, y, alexnet):
         of_x, of_y = F.normalize(maps, dim=1).chunk(2)
         total += (linear[f"lin{level}.model.1.weight"] * (of_x - of_y) ** 2).sum(1).mean().item()
     return total
+
+
+def squeeze_lpips(x, y, layers):
+    linear = torch.load(files("torchmetrics") / "functional/image/lpips_models/squeeze.pth", "cpu", weights_only=False)
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    maps, total = (torch.cat([x, y]) / 255 - mean) / deviation, 0
+    for level, end in enumerate([2, 5, 8, 10, 11, 12, 13]):
+        of_x, of_y = F.normalize(layers[:end](maps), dim=1).chunk(2)
+        total += (linear[f"lin{level}.model.1.weight"] * (of_x - of_y) ** 2).sum(1).mean().item()
+    return total

@@ -56,24 +56,27 @@ def test_all_four_scores_follow_their_formulas_and_are_saved_with_their_protocol
     generated, true = write_results(sampler="ddim", steps=8)
     weights = ["--inception-weights", inception_file, "--lpips-weights", alexnet_file, "--custom-weights"]
     result = report(*weights, "--batch-size", 2, "--seed", 7)
-    features = networks.inception(find_weights(INCEPTION, inception_file, True))(torch.cat([true, generated])).chunk(2)
+    inception = networks.inception(find_weights(INCEPTION, inception_file, True), torch.device("cpu"))
+    features = inception(torch.stack([*map(networks.clean_resized, (*true, *generated))])).chunk(2)
     want = {
-        "fid_custom_weights": formulas.fid(*features),
-        "kid_custom_weights": formulas.kid(*features),
+        "fid_clean_custom_weights": formulas.fid(*features),
+        "kid_clean_custom_weights": formulas.kid(*features),
         "ssim": formulas.ssim(generated, true),
-        "lpips_custom_weights": formulas.lpips(generated, true, load_file(alexnet_file)),
+        "lpips_alex_custom_weights": formulas.lpips(generated, true, load_file(alexnet_file)),
     }
     tolerances = {name: SSIM_ROUNDING if name == "ssim" else 1e-4 * abs(value) for name, value in want.items()}
     assert result["scores"] == {name: pytest.approx(want[name], abs=tolerances[name]) for name in want}
     assert result == json.loads(Path("out/scores.json").read_text())
 
     protocol = result["protocol"]
-    assert (result["format_version"], protocol["count"], protocol["items_in_split"]) == (1, 3, 1000)
+    assert (result["format_version"], protocol["count"], protocol["items_in_split"]) == (2, 3, 1000)
     assert protocol["sampling"]["sampler"] == "ddim"
     assert protocol["pixels_sha256"]["true"] == hashlib.sha256(true.numpy().tobytes()).hexdigest()
-    assert protocol["metrics"]["kid_custom_weights"].items() >= {"subsets": 1, "subset_size": 3, "seed": 7}.items()
+    assert (
+        protocol["metrics"]["kid_clean_custom_weights"].items() >= {"subsets": 1, "subset_size": 3, "seed": 7}.items()
+    )
     lpips_hash = hashlib.sha256(alexnet_file.read_bytes()).hexdigest()
-    assert protocol["metrics"]["lpips_custom_weights"]["weights_sha256"] == lpips_hash
+    assert protocol["metrics"]["lpips_alex_custom_weights"]["weights_sha256"] == lpips_hash
     assert any("FID is biased" in note for note in result["notes"])
 
 
@@ -81,7 +84,7 @@ def test_the_published_file_gives_the_plain_name(alexnet_file, monkeypatch):
     name = f"alexnet-{hashlib.sha256(alexnet_file.read_bytes()).hexdigest()[:8]}.pth"
     monkeypatch.setattr(scoring, "ALEXNET", Published("AlexNet", "--lpips-weights", name))
     write_results(count=1)
-    assert "\nlpips: 0." in run("--metrics", "LPIPS", "--lpips-weights", alexnet_file)
+    assert "\nlpips_alex: 0." in run("--metrics", "LPIPS", "--lpips-weights", alexnet_file)
 
 
 @pytest.mark.parametrize(("split", "layout"), [("test", None), ("test_triplets", None), ("test_paired", "untucked")])
@@ -92,9 +95,9 @@ def test_ssim_and_lpips_need_a_true_picture(split, layout, alexnet_file, monkeyp
     write_results("set", split, count=2, layout=layout)
     with pytest.raises(ValueError, match="ssim needs a true picture"):
         run("--metrics", "ssim")
-    monkeypatch.setattr(networks, "inception", lambda _: torch.nn.Flatten())  # for speed: the pixels as features
+    monkeypatch.setattr(networks, "inception", lambda *_: lambda x: x[..., ::20, ::20].flatten(1))  # for speed
     scores = report("--inception-weights", alexnet_file, "--custom-weights")["scores"]
-    assert list(scores) == ["fid_custom_weights", "kid_custom_weights"]
+    assert list(scores) == ["fid_clean_custom_weights", "kid_clean_custom_weights"]
 
 
 def test_another_methods_pictures_are_found_by_the_persons_name_and_scaled():
@@ -154,7 +157,7 @@ def test_scores_of_a_running_job_or_a_later_release_are_not_replaced():
     write_results(count=1)
     with scoring.claimed_scores(Path("out/scores.json")), pytest.raises(OSError, match="another job"):
         run("--metrics", "ssim")
-    Path("out/scores.json").write_text('{"format_version": 2, "scores": {}, "protocol": {}}')
+    Path("out/scores.json").write_text('{"format_version": 3, "scores": {}, "protocol": {}}')
     with pytest.raises(ValueError, match="not this command's to replace"):
         run("--metrics", "ssim")
 
@@ -163,11 +166,11 @@ def test_scores_of_a_running_job_or_a_later_release_are_not_replaced():
     ("arguments", "cause"),
     [
         ([], "cannot download the Inception weights"),
-        (["--metrics", "fid,psnr"], "metrics must be some of fid, kid, ssim, lpips"),
-        (["--count", 1], "fid needs two pictures"),
+        (["--metrics", "fid,psnr"], "metrics must be some of fid_clean, kid_clean"),
+        (["--count", 1], "fid_clean needs two pictures"),
         (["--count", 1001], "has 1000 items"),
         (["--split", "test"], "of the test_paired split"),
-        (["--resolution", "32x16"], "lpips needs pictures of 31 pixels"),
+        (["--resolution", "32x16"], "lpips_alex needs pictures of 31 pixels"),
         (["--out", "out/sampling.json"], "not this command's to replace"),
     ],
 )
@@ -182,3 +185,39 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(scoring, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match=r"pip install 'mmvto_fast\[torchmetrics\]'"):
         run()
+
+
+@pytest.mark.parametrize("size", [(512, 384), (64, 32)])
+def test_the_clean_resizing_is_clean_fid_s(size):
+    resize = pytest.importorskip("cleanfid.resize")
+    picture = 255 * torch.randint(2, (3, *size), dtype=torch.uint8)
+    want = resize.build_resizer("clean")(picture.permute(1, 2, 0).numpy())
+    assert torch.equal(networks.clean_resized(picture), torch.from_numpy(want).permute(2, 0, 1))
+
+
+def test_the_bilinear_features_are_torchmetrics_own(inception_file):
+    from torchmetrics.image.fid import NoTrainInceptionV3
+
+    weights, picture = find_weights(INCEPTION, inception_file, True), torch.randint(256, (3, 64, 32), dtype=torch.uint8)
+    torch.save(weights.read(), "weights.pth")
+    want = NoTrainInceptionV3("inception-v3-compat", ["2048"], "weights.pth", antialias=True)(picture[None])
+    torch.testing.assert_close(networks.inception(weights, "cpu")(networks.bilinear_resized(picture)[None]), want)
+
+
+def test_lpips_on_squeezenet_follows_its_formula():
+    from torchvision.models import squeezenet1_1
+
+    (generated, true), network = write_results(count=2), squeezenet1_1()
+    torch.save(network.state_dict(), "squeeze.pth")
+    scores = report("--metrics", "lpips_squeeze", "--squeezenet-weights", "squeeze.pth", "--custom-weights")["scores"]
+    want = formulas.squeeze_lpips(generated, true, network.features)
+    assert scores == {"lpips_squeeze_custom_weights": pytest.approx(want, rel=1e-3)}
+
+
+def test_padding_is_not_scored():
+    write_viton_folder(Path("set"))
+    _, true = write_results("set", count=1, resolution=(96, 16))  # so narrow that the photo is padded above
+    picture = true[0].permute(1, 2, 0).clone()
+    picture[:30] = 0
+    Image.fromarray(picture.numpy()).save(picture_path("out", 0))
+    assert report("--metrics", "ssim")["scores"] == {"ssim": pytest.approx(1, abs=SSIM_ROUNDING)}

@@ -92,7 +92,8 @@ def test_a_file_that_appears_during_the_job_stays_and_so_does_the_result(command
 
 
 @pytest.mark.usefixtures("wearers_own_parse")
-def test_the_other_people_are_counted_truly(command, tmp_path):
+def test_the_other_people_are_counted_truly(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(synthetic_pairs, "segmented", lambda picture, wearer, kinds: wearer)
     data = write_viton_folder(tmp_path / "data")
     flags = "--data", data, "--split", "test", "--pairs", 3, "--steps", 1, "--sampler-steps", 1, "--garment", "upper"
     for person, people in ((PERSON, "2 other people"), (data / "test/image/00000_00.jpg", "1 other person")):

@@ -85,6 +85,12 @@ class Frame(NamedTuple):
         planes = torch.from_numpy(np.array(padded))[None].permute(0, 3, 1, 2)
         return F.interpolate(planes, self.resolution, mode="bilinear", antialias=True)[0].permute(1, 2, 0)
 
+    def without_padding(self, photo_size: tuple[int, int]) -> Box:
+        """The pixels of the framed picture that lie wholly on the photo."""
+        scale = np.divide(self.resolution[::-1], self.window.size)
+        first, last = (np.reshape(self.window.clipped(photo_size), (2, 2)) - self.window[:2]) * scale
+        return Box(*np.ceil(first - 1e-6).astype(int).tolist(), *np.floor(last + 1e-6).astype(int).tolist())
+
     def pose(self, keypoints: Keypoints) -> Keypoints:
         """Coordinates in [0, 1], and -1 for points that are missing or outside the window."""
         moved = (keypoints - self.window[:2]) / self.window.size

@@ -1,4 +1,4 @@
-"""Finds the garments in a try-on result, with no parsing network.
+"""Finds the garments in a try-on on a drawn figure, which a segmenter that knows photos cannot read.
 
 Both photos behind the result are annotated. The garments' owner tells which colours each garment has; the wearer tells
 which colours are skin and backdrop, and roughly where each garment can lie. A pixel takes the likeliest class.
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
 from mmvto_fast.data.preprocess.agnostic import SKIN_UNDER
-from mmvto_fast.data.preprocess.matching import colour_bins, colour_likelihood
+from mmvto_fast.data.preprocess.colours import colour_bins, colour_likelihood
 from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, Labels, Mask, Part, PersonPhoto
 from mmvto_fast.data.preprocess.replacement import replaced_kinds
 

@@ -7,8 +7,8 @@ from collections.abc import Collection
 import numpy as np
 from PIL import Image
 
+from mmvto_fast.data.preprocess.colours import colour_bins, colour_likelihood, same_colours
 from mmvto_fast.data.preprocess.masks import dilated
-from mmvto_fast.data.preprocess.matching import colour_bins, colour_likelihood, same_garment
 from mmvto_fast.data.preprocess.photos import GARMENT_PARTS, STRAY_SHARE, Mask, PersonPhoto
 
 OTHER_HALF = {"upper": "lower", "lower": "upper"}
@@ -35,7 +35,7 @@ def replaced_kinds(person: PersonPhoto, given: Collection[str]) -> set[str]:
             continue
         if has_dress:
             replaced.add("full")
-            if person.wears(other) and same_garment(person.garment(other), person.garment("full")):
+            if person.wears(other) and same_colours(person.garment(other), person.garment("full")):
                 replaced.add(other)  # a part of the dress
         own_rows = ~(levels > CHEST) if kind == "upper" else ~(levels < HIPS)  # all, if the pose does not tell
         if not person.wears("full") and _share_in(person, other, own_rows) > STRAY_SHARE:
@@ -60,7 +60,7 @@ def _wears_dress_too(person: PersonPhoto, kind: str) -> bool:
     return (
         person.wears("full")
         and _share_in(person, "full", levels > THIGHS if kind == "upper" else levels < WAIST) > OWN_SHARE
-        and not same_garment(person.garment(kind), person.garment("full"))
+        and not same_colours(person.garment(kind), person.garment("full"))
     )
 
 

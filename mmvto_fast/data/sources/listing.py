@@ -91,6 +91,7 @@ class FileDataset(ExampleDataset):
         super().__init__(resolution, listing.split)
         self._listing = listing
         self._text, self._bounds = bytearray(), array("Q", [0])
+        self.unmatched_pairs = 0  # rows for which only colours say that two people wear the same garment
         folders = Folders()
         missing: dict[str, None] = {}
         for entry in listing.scan():
@@ -99,12 +100,24 @@ class FileDataset(ExampleDataset):
             line, record = entry
             self._text += line.encode()
             self._bounds.append(len(self._text))
+            self.unmatched_pairs += listing.split in PAIRED_SPLITS and record.has_unmatched_pair
             if check_files:
                 missing.update((path, None) for path in record.paths() if not folders.has(path))
         if missing:
             raise DataError(listing.path, f"needs files that do not exist ({len(missing)}): {first_few(missing)}")
         if not len(self):
             raise NoSuchSplit(listing.path, f"has no row of the {listing.split} split")
+
+    @property
+    def objection_to_training(self) -> str | None:
+        if not self.unmatched_pairs:
+            return None
+        path = self._listing.path
+        return (
+            f"{path} has worn pairs that nothing but their colours vouches for, in {self.unmatched_pairs:,} rows. "
+            f"`mmvto-fast annotate {path} --out DIR` matches them, or with --known-pairs declares them known, "
+            'as does "same_garment": true beside a garment\'s image; then train on DIR/manifest.jsonl'
+        )
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -8,10 +8,10 @@ from mmvto_fast.data.batch import Example
 from mmvto_fast.data.errors import DataError
 from mmvto_fast.data.pictures import read_labels, read_mask, read_picture, read_unmasked_garment
 from mmvto_fast.data.preprocess import prepare
-from mmvto_fast.data.preprocess.matching import same_garment
+from mmvto_fast.data.preprocess.colours import same_colours
 from mmvto_fast.data.preprocess.photos import GarmentPhoto, PersonPhoto
 from mmvto_fast.data.preprocess.replacement import replaced_kinds
-from mmvto_fast.data.records import LayFlatFiles, PersonFiles, Record
+from mmvto_fast.data.records import LayFlatFiles, MatchedFiles, PersonFiles, Record
 from mmvto_fast.data.sources.keypoints import read_keypoints
 from mmvto_fast.data.sources.schemes import parsed_person
 
@@ -19,8 +19,8 @@ from mmvto_fast.data.sources.schemes import parsed_person
 def load(record: Record, resolution: tuple[int, int], paired: bool) -> Example | list[DataError]:
     """What the model receives, or all that is wrong with the record's files.
 
-    In a `paired` record the person wears the garments given. Those worn by someone else are then only candidates, and
-    are kept where both photos show the same garment.
+    In a `paired` record the person wears the garments given. One that someone else wears, and that has not been
+    matched, is only a candidate: it is dropped if the colours differ.
     """
     reader = _Reader()
     person = reader.person(record.person)
@@ -94,7 +94,7 @@ class _Reader:
         if not (person and wearer and person.wears(kind) and wearer.wears(kind)):
             return None
         garment = wearer.garment(kind)
-        return garment if same_garment(garment, person.garment(kind)) else None
+        return garment if isinstance(files, MatchedFiles) or same_colours(garment, person.garment(kind)) else None
 
     def note_absent(self, files: PersonFiles, kind: str) -> None:
         self.faults.append(DataError(files.parse_map, f"shows no {kind} garment, going by the {files.labels} labels"))

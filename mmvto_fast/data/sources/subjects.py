@@ -10,7 +10,7 @@ from mmvto_fast.data.batch import ExampleDataset
 from mmvto_fast.data.errors import DataError
 from mmvto_fast.data.preprocess.photos import GarmentPhoto, PersonPhoto
 from mmvto_fast.data.procedural.dataset import SPLIT_LENGTHS, Procedural
-from mmvto_fast.data.records import LayFlatFiles, PersonFiles
+from mmvto_fast.data.records import LayFlatFiles, PersonFiles, PlainPhoto
 from mmvto_fast.data.sources.dress_code import dress_code_person
 from mmvto_fast.data.sources.folders import Folders
 from mmvto_fast.data.sources.listing import FileDataset
@@ -21,13 +21,13 @@ from mmvto_fast.data.sources.viton_hd import VitonFiles
 from mmvto_fast.formats import brief
 
 Name = str | os.PathLike[str]
-Person = Name | PersonFiles | PersonPhoto
-Garment = Name | LayFlatFiles | PersonFiles | GarmentPhoto  # a person stands for the garment that they wear
+Person = Name | PersonFiles | PersonPhoto | PlainPhoto  # `annotation.photos` opens the last
+Garment = Name | LayFlatFiles | PersonFiles | GarmentPhoto | PlainPhoto  # a person stands for what they wear
 
 _DRAWN_SPLIT = "test"
 
 
-def open_person(person: Person, resolution: tuple[int, int]) -> PersonPhoto:
+def open_person(person: Name | PersonFiles | PersonPhoto, resolution: tuple[int, int]) -> PersonPhoto:
     """A picture inside a VITON-HD or DressCode folder brings that set's annotations; any other needs `PersonFiles`."""
     if isinstance(person, PersonPhoto):
         return person
@@ -45,7 +45,9 @@ def open_person(person: Person, resolution: tuple[int, int]) -> PersonPhoto:
     return load_person(files)
 
 
-def open_garment(garment: Garment, kind: str, resolution: tuple[int, int]) -> GarmentPhoto:
+def open_garment(
+    garment: Name | LayFlatFiles | PersonFiles | GarmentPhoto, kind: str, resolution: tuple[int, int]
+) -> GarmentPhoto:
     """A picture is a lay-flat photo, unless it is a person's inside a VITON-HD or DressCode folder."""
     if isinstance(garment, GarmentPhoto):
         return garment
@@ -55,6 +57,15 @@ def open_garment(garment: Garment, kind: str, resolution: tuple[int, int]) -> Ga
         drawn = Procedural(resolution, _DRAWN_SPLIT, kinds=[kind])
         return drawn.garments(drawn.scene(index).outfit, index)[kind]
     return load_garment(_files_of(garment), kind)
+
+
+def unannotated_path(subject: object) -> str | None:
+    """The photo that this names, if it has neither annotations nor a mask beside it, nor is a DressCode garment."""
+    if not isinstance(subject, str | os.PathLike) or _drawn_index(subject) is not None:
+        return None
+    files, path = _files_of(subject), Path(subject)
+    is_product = path.stem.endswith("_1") and (path.parent.parent / "label_maps").is_dir()
+    return files.image if isinstance(files, LayFlatFiles) and files.mask is None and not is_product else None
 
 
 def person_of(dataset: ExampleDataset, index: int) -> PersonPhoto:

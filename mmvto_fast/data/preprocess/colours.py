@@ -1,8 +1,7 @@
 """Compares garments, and pixels with garments, by their colours.
 
-Two photos show the same garment if their embeddings have a high cosine (the paper's section 3.1). The paper does not
-say which embedding it uses. Ours is a smooth colour histogram, which needs no network and ignores pose and scale.
-It cannot tell two garments of the same colours apart.
+A garment's embedding here is a smooth colour histogram, which ignores pose and scale. It shows that two garments
+differ, and never that they are the same: `annotation.matching` does that.
 """
 
 from __future__ import annotations
@@ -21,12 +20,12 @@ from mmvto_fast.data.preprocess.photos import GarmentPhoto, Mask, PersonPhoto
 SAMPLES = 1024  # pixels of a garment
 # Bin centres of Y, Cb and Cr. Brightness has wide bins, because light and folds change it more than they change hue.
 BIN_CENTRES = (np.linspace(0, 255, 6), np.linspace(16, 240, 29), np.linspace(16, 240, 29))
-MIN_SIMILARITY = 0.85  # docs/data.md has its error rates
+MIN_SIMILARITY = 0.85
 COLOUR_BINS = 16  # along each of red, green and blue
 UNSEEN_COLOUR = 1e-5  # the likelihood of a colour that a region has not shown
 
 
-def same_garment(first: GarmentPhoto, second: GarmentPhoto) -> bool:
+def same_colours(first: GarmentPhoto, second: GarmentPhoto) -> bool:
     return float(embedding(first) @ embedding(second)) >= MIN_SIMILARITY
 
 
