@@ -8,7 +8,6 @@ import torch
 from benchmarks.families import FAMILIES
 from benchmarks.model_case import ModelCase, compiled_for, precision_for, training_pass
 from benchmarks.suite import DEVICE, ON_GPU, PRECISION, suite
-from mmvto_fast.bench.case import ORACLE
 from mmvto_fast.bench.check import BOTH
 from mmvto_fast.bench.rows import is_ours
 from mmvto_fast.model.precision import autocast
@@ -45,12 +44,15 @@ class FamilyCase(ModelCase):
     def memory_formats(self, contender):
         return ("channels-last",) if is_ours(contender) else super().memory_formats(contender)
 
+    def allowance(self, contender):
+        """These models cast to fp32 inside, so they have no fp64 oracle. In fp32, ours is held to eager's results."""
+        return max(super().allowance(contender), 1e-4)
+
     def run(self, model, contender, passes, memory_format):
         torch.manual_seed(0)
         with DEVICE:
             inputs = model.draw_inputs(BATCH, self.side)
-        if contender == ORACLE and PRECISION == "fp32":
-            inputs = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+        model.float()
         if is_ours(contender):
             model.compile(backend="mmvto_fast", dynamic=False)
         compiled_for(contender, model)

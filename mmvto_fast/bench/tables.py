@@ -23,7 +23,7 @@ def formatted(field: str, value: Any) -> str:
     if field == "speed_up":
         return f"{value:.2f}×"
     if field.endswith(("_gap", "error")):
-        return f"{value:.0e}"
+        return f"{value:.0e}" if value < 0.01 else f"{value:.1%}"
     if field == "spread" or "share" in field:
         return f"{value:.0%}"
     return f"{value:,}" if isinstance(value, int) else _three_digits(value)
