@@ -104,7 +104,9 @@ def _weights(build: Callable[..., nn.Module], *arguments: object) -> dict[str, n
     torch.manual_seed(0)
     with DEVICE:
         randomize(model := build(*arguments))
-    other = _sharing(model, lambda parameter: parameter.dim() != 4).to(memory_format=torch.channels_last)
+    other = _sharing(model, lambda parameter: parameter.dim() != 4)
+    for weight in (parameter for parameter in other.parameters() if parameter.dim() == 4):  # `to` refuses a 3-D conv
+        weight.data = weight.data.to(memory_format=torch.channels_last)
     return {"contiguous": model, "channels-last": other}
 
 

@@ -18,7 +18,8 @@ InstructionSet best_supported() {
       return InstructionSet::avx2;
     }
 #ifdef MMVTO_AVX512_BF16
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) return InstructionSet::avx512_bf16;
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+      return InstructionSet::avx512_bf16;
 #endif
     return InstructionSet::avx512;
   }

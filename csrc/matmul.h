@@ -47,8 +47,9 @@ struct Pairs {
 
 using Ints = int32_t __attribute__((vector_size(4 * kRegisterLanes)));
 
-// 8-bit codes: from 0 to 255 in a, and from -127 to 127 in b. `across` and `store_lanes` take each as `code + kRounder`.
-// VNNI multiplies four a word. AVX2's instruction for bytes saturates, so there a word holds two, in 16 bits each.
+// 8-bit codes: from 0 to 255 in a, and from -127 to 127 in b. `across` and `store_lanes` take each as `code +
+// kRounder`. VNNI multiplies four a word. AVX2's instruction for bytes saturates, so there a word holds two, in 16 bits
+// each.
 struct Codes {
   using Sum = Ints;
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)

@@ -49,13 +49,15 @@ PYBIND11_MODULE(_C, module) {
   namespace conv = mmvto::conv;
   module.def(
       "conv_cpu",
-      [](const conv::ConvolutionArgument& p, const conv::RoundingArgument& rounding, int threads, const conv::Allocate& allocate) {
+      [](const conv::ConvolutionArgument& p, const conv::RoundingArgument& rounding, int threads,
+         const conv::Allocate& allocate) {
         conv::convolve(conv::with_rounding(conv::make_convolution(p), rounding), threads, allocate);
       },
       without_gil);
   module.def(
       "conv_weight_gradient_cpu",
-      [](const conv::WeightGradientArgument& p, const conv::RoundingArgument& rounding, int threads, const conv::Allocate& allocate) {
+      [](const conv::WeightGradientArgument& p, const conv::RoundingArgument& rounding, int threads,
+         const conv::Allocate& allocate) {
         conv::weight_gradient(conv::with_rounding(conv::make_weight_gradient(p), rounding), threads, allocate);
       },
       without_gil);

@@ -29,7 +29,9 @@ struct Grids {
       : stride(p.rounding.grid_count > p.in.samples), count(p.rounding.grid_count) {
     first = p.rounding.grids + (stride ? (at.sample * p.in.height + at.row) * p.in.width + at.column : at.sample);
   }
-  MMVTO_INLINE float operator()(quantize::GridRow row, int64_t pixel) const { return first[row * count + pixel * stride]; }
+  MMVTO_INLINE float operator()(quantize::GridRow row, int64_t pixel) const {
+    return first[row * count + pixel * stride];
+  }
 };
 
 // Takes the place of `Pixels` for `read_row`.

@@ -299,11 +299,13 @@ int64_t sum_block(const WeightGradient& p, const Tiling& tiling, const Block& bl
       for (int64_t input = 0; input < block.inputs.count; input += kRegisterLanes) {
         Pixels<float> to = slice_of(input);
         to.data += row * columns * to.stride;
-        pack_across<Terms>(to, columns, p.in, p.rounding.input_peaks, kUnsignedZero, staged, [&](int i) { return source(tiles[i], row, input); });
+        pack_across<Terms>(to, columns, p.in, p.rounding.input_peaks, kUnsignedZero, staged,
+                           [&](int i) { return source(tiles[i], row, input); });
       }
       for (int64_t output = 0; row < height && output < block.outputs.count; output += kRegisterLanes) {
         const Pixels<float> to{panel_of(output, row).data, lanes};
-        pack_across<Terms>(to, width, p.grad_out, p.rounding.output_peaks, 0, staged, [&](int i) { return gradient(tiles[i], row, output); });
+        pack_across<Terms>(to, width, p.grad_out, p.rounding.output_peaks, 0, staged,
+                           [&](int i) { return gradient(tiles[i], row, output); });
       }
     }
 
@@ -318,7 +320,8 @@ int64_t sum_block(const WeightGradient& p, const Tiling& tiling, const Block& bl
         fetcher = lookahead.over(panel_words);
       }
       const Result how = group == block.groups.first ? Result::replaces : Result::adds;
-      if constexpr (kIsInt8<Terms>) sum_columns(grad_sums, panel_of(output, 0), height * width, outputs.count, Result::replaces);
+      if constexpr (kIsInt8<Terms>)
+        sum_columns(grad_sums, panel_of(output, 0), height * width, outputs.count, Result::replaces);
       for (int64_t input = 0; input < block.inputs.count; input += kRegisterLanes) {
         const Pixels<float> slice = slice_of(input);
         const int64_t pitch = columns * slice.stride,
@@ -327,8 +330,8 @@ int64_t sum_block(const WeightGradient& p, const Tiling& tiling, const Block& bl
         for (int kernel_row = 0; kernel_row < window.size; ++kernel_row) {
           const Matrix taps{slice.data + kernel_row * pitch, 1, window.stride() * slice.stride};
           const Matrix sums = sums_of(panel, block, p.grad.taps, 0, input).from(kernel_row * run);
-          multiply<Terms>(kIsInt8<Terms> ? integer_sums : sums, taps, panel_of(output, 0), run, outputs.count, positions,
-                          kIsInt8<Terms> ? Result::replaces : how, fetcher);
+          multiply<Terms>(kIsInt8<Terms> ? integer_sums : sums, taps, panel_of(output, 0), run, outputs.count,
+                          positions, kIsInt8<Terms> ? Result::replaces : how, fetcher);
           if constexpr (kIsInt8<Terms>) {
             scale_sums(p, sums, integer_sums, grad_sums, source(tiles[0], 0, input), outputs, how);
           }
@@ -364,10 +367,10 @@ MMVTO_INLINE auto with_terms_or_codes(DType dtype, Body body) {
 
 }  // namespace
 
-#define MMVTO_WITH_TERMS(dtype, call) \
+#define MMVTO_WITH_TERMS(dtype, call)          \
   with_terms_or_codes(dtype, [&](auto terms) { \
-    using Terms = decltype(terms);    \
-    return call;                      \
+    using Terms = decltype(terms);             \
+    return call;                               \
   })
 
 // The build names the table after the instruction set.

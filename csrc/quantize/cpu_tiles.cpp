@@ -179,7 +179,8 @@ void column_extremes(const Scan scan, int64_t first, int64_t end, float* least) 
     for_each_vector(scan.columns, [&](int64_t at, int count) MMVTO_BODY {
       Extremes extremes;
       if (top > first) extremes = {load(least + at, count), load(greatest + at, count)};
-      for (int64_t row = 0; row < rows; ++row) extremes.include(load(values + row * scan.columns + at, count) * factors[row]);
+      for (int64_t row = 0; row < rows; ++row)
+        extremes.include(load(values + row * scan.columns + at, count) * factors[row]);
       store(least + at, extremes.least, count), store(greatest + at, extremes.greatest, count);
     });
   }
@@ -209,6 +210,7 @@ void row_grid(const Scan scan, int64_t sample) {
   [](const auto& p, auto... rest) { with_type(p.dtype, [&](auto type) { kernel<decltype(type)>(p, rest...); }); }
 
 // The build names these after the instruction set.
-const TileKernels MMVTO_TABLE{MMVTO_WITH_TYPE(encode_tile), MMVTO_WITH_TYPE(decode_tile), MMVTO_WITH_TYPE(column_extremes), MMVTO_WITH_TYPE(row_grid)};
+const TileKernels MMVTO_TABLE{MMVTO_WITH_TYPE(encode_tile), MMVTO_WITH_TYPE(decode_tile),
+                              MMVTO_WITH_TYPE(column_extremes), MMVTO_WITH_TYPE(row_grid)};
 
 }  // namespace mmvto::quantize

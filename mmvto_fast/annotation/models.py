@@ -24,9 +24,11 @@ from mmvto_fast.data.preprocess.framing import Box
 from mmvto_fast.environment import default_device
 from mmvto_fast.formats import shortened
 
-# All under Apache 2.0.
-SEGMENTER, POSE_MODEL = "facebook/sam2.1-hiera-tiny", "usyd-community/vitpose-base-simple"
-CLASSIFIER, EMBEDDER = "HuggingFaceTB/SmolVLM-256M-Instruct", "facebook/dinov2-small"
+# All under Apache 2.0. The variables also reach `sample` and `finetune`, which have no options for these.
+SEGMENTER = os.environ.get("MMVTO_FAST_SEGMENTER", "facebook/sam2.1-hiera-tiny")
+POSE_MODEL = os.environ.get("MMVTO_FAST_POSE_MODEL", "usyd-community/vitpose-base-simple")
+EMBEDDER = os.environ.get("MMVTO_FAST_EMBEDDER", "facebook/dinov2-small")
+CLASSIFIER = os.environ.get("MMVTO_FAST_CLASSIFIER", "HuggingFaceTB/SmolVLM-256M-Instruct")
 INSTALL = "pip install 'mmvto_fast[transformers]'"
 _LIBRARIES = ("transformers", "torchvision", "scipy")
 _PROMPTABLE = ("sam2", "sam2_video")
@@ -170,7 +172,7 @@ def _from_pretrained(kind: str, name: str, role: str, **options: Any) -> Any:
     try:
         return getattr(transformers, kind).from_pretrained(os.path.expanduser(name), trust_remote_code=False, **options)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        hint = "; give the photo's keypoints, or another --pose-model" if role == "pose model" else ""
+        hint = "; keypoints beside a photo, as NAME_keypoints.json, take its place" if role == "pose model" else ""
         raise ModelError(f"cannot load the {role} {name}: {shortened(str(error), 300)}{hint}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

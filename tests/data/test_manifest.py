@@ -121,7 +121,7 @@ def test_embeddings_match_a_garment_across_wearers_and_no_other():
 
 
 BAD_ROWS = {
-    "newer version": (row(version=2, hats={}), "has version 2, and this release reads 1"),
+    "newer version": (row(version=3, hats={}), "has version 3, and this release reads"),
     "unknown key": (row(spilt="test"), "the row has the unknown key 'spilt'"),
     "unknown kind": (row(garments={"hat": {"image": "top.jpg"}}), "garments has the unknown key 'hat'"),
     "no garment": (row(garments={}), "at least one"),

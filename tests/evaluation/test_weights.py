@@ -43,7 +43,7 @@ def test_a_missing_or_other_file_is_an_error(tmp_path, alexnet_file):
 
 def test_another_networks_weights_are_an_error(alexnet_file, inception_file):
     with pytest.raises(ValueError, match="does not hold Inception's weights: Missing key"):
-        networks.inception(find_weights(INCEPTION, alexnet_file, allow_other=True))
+        networks.inception(find_weights(INCEPTION, alexnet_file, allow_other=True), torch.device("cpu"))
     with pytest.raises(ValueError, match="does not hold AlexNet's weights: Missing key"):
         networks.lpips(find_weights(ALEXNET, inception_file, allow_other=True))
 
@@ -76,5 +76,5 @@ def test_only_named_tensors_are_read(tmp_path, kind, zipped):
     else:
         path.write_bytes(b"<html>" * (kind == "page"))
     with pytest.raises(ValueError, match=r"weights\.pth is not a file of named tensors"):
-        networks.inception(find_weights(INCEPTION, path, allow_other=True))
+        networks.inception(find_weights(INCEPTION, path, allow_other=True), torch.device("cpu"))
     assert not trace.exists()
