@@ -124,7 +124,7 @@ def test_what_fit_picks_fits_and_keeps_what_is_fixed(gib, batch_size, level):
 
 
 def test_a_budget_that_nothing_fits_says_what_the_least_is():
-    with pytest.raises(ValueError, match=r"no settings fit in 6.0 GiB: the leanest need 7\.\d GiB"):
+    with pytest.raises(ValueError, match=r"no settings fit in 6.0 GiB: the leanest need 8\.\d GiB"):
         fit(PAPER, 6 * GIB)
 
 

@@ -1,4 +1,4 @@
-"""What the kernels need of a tensor: checks whose errors name the argument, and the memory formats that they read."""
+"""What the kernels need of a tensor: checks that name the argument, their memory formats, and a conv's results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -137,3 +137,34 @@ def conv_result_shape(form: str, x: Tensor, weight: Tensor, backward: bool = Fal
     return (
         (samples, channels, height // 2, width // 2) if form in ("down", "up") else (samples, channels, height, width)
     )
+
+
+def forward_results(
+    form: str, dtype: torch.dtype, x: Tensor, weight: Tensor, residual: Tensor | None, wants_moments: bool
+) -> tuple[Tensor, Tensor]:
+    dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+    y = new_map(form, conv_result_shape(form, x, weight), dtype, x.device)
+    return y, y.new_empty((2, *y.shape[:2]), dtype=torch.float32) if wants_moments else x.new_empty(0)
+
+
+def input_gradient_results(form: str, grad_y: Tensor, weight: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The gradient, and the two sums of a norm of x."""
+    shape = conv_result_shape(form, grad_y, weight, backward=True)
+    grad = new_map(form, shape, grad_y.dtype if x is None else x.dtype, grad_y.device)
+    return grad, grad.new_empty(0) if x is None else x.new_empty((x.shape[0], 2, x.shape[1]), dtype=torch.float32)
+
+
+def is_dense(weight: Tensor) -> bool:
+    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def new_map(form: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=map_format(form != "linear"))
+
+
+def for_launch(form: str, weight: Tensor, *maps: Tensor | None, samples: int = 1) -> list[Any]:
+    """The form, the weight and the maps. Tokens become a row of pixels for each of `samples`."""
+    if form == "linear":
+        rows = [None if x is None else x.contiguous().view(samples, 1, -1, x.shape[-1]) for x in maps]
+        return ["1x1", weight[:, :, None, None], *rows]
+    return [form, weight, *(None if x is None else x.permute(0, 2, 3, 1).contiguous() for x in maps)]

@@ -45,7 +45,7 @@ def test_another_networks_weights_are_an_error(alexnet_file, inception_file):
     with pytest.raises(ValueError, match="does not hold Inception's weights: Missing key"):
         networks.inception(find_weights(INCEPTION, alexnet_file, allow_other=True), torch.device("cpu"))
     with pytest.raises(ValueError, match="does not hold AlexNet's weights: Missing key"):
-        networks.lpips(find_weights(ALEXNET, inception_file, allow_other=True))
+        networks.lpips(find_weights(ALEXNET, inception_file, allow_other=True), ALEXNET, "alex")
 
 
 def test_the_format_from_before_zip_files_reads_whole_or_not_at_all(tmp_path):

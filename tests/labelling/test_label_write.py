@@ -168,7 +168,7 @@ def test_a_linked_private_manifest_stays_linked_and_private(labeller, folder):
         (row(person=person_entry("cat")), "cat.jpg': not a picture"),
         (row(garments={"upper": {"image": "gone.jpg"}}), "gone.jpg': No such file"),
         (row(layout={"sleeve": "short", "rolled": "yes"}), "line 1': the layout contradicts itself"),
-        (row(version=2), "line 1'"),
+        (row(version=3), "line 1'"),
         ("{", "line 1': not one whole JSON object"),
     ],
 )

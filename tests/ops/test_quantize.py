@@ -145,5 +145,5 @@ def test_a_nan_reaches_the_gradients():
 
 
 def test_an_unknown_setting_is_refused():
-    with pytest.raises(ValueError, match="quantize must be one of none, saved, got 'int8'"):
+    with pytest.raises(ValueError, match="quantize must be one of none, saved, all, got 'int8'"):
         mf.norm_conv(torch.ones(1, 2, 2, 2), 1, torch.ones(2, 2, 1, 1), quantize="int8")

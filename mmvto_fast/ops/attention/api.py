@@ -248,13 +248,13 @@ def _checked_keys(
     q: Tensor, k: Any, v: Any, leading: tuple[str, ...], suffix: str = "", heads: int | str = "H"
 ) -> tuple[Tensor, Tensor]:
     check_tensor("k" + suffix, k, (*leading, heads, q.shape[3]), device=q.device)
-    check_tensor("v" + suffix, v, k.shape, device=q.device)
     if leading[0] == "B":
         _check_batch("k" + suffix, k, q)
     if k.shape[-2] != q.shape[2] and (k.shape[-2] == 0 or q.shape[2] % k.shape[-2]):
         raise ValueError(
             f"k{suffix} must have a number of heads that divides q's {q.shape[2]}, got shape {list(k.shape)}"
         )
+    check_tensor("v" + suffix, v, k.shape, device=q.device)
     if k.dtype != q.dtype or v.dtype != q.dtype:
         k, v = k.to(compute_dtype(k)), v.to(compute_dtype(v))
         check_tensor("k" + suffix, k, dtypes=(q.dtype,))

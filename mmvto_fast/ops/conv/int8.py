@@ -14,19 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmvto_fast.ops.conv import int8_reference, native, triton
-from mmvto_fast.ops.conv.results import (
-    for_launch,
-    forward_results,
-    input_gradient_results,
-    is_dense,
-    new_weight_gradient,
-)
 from mmvto_fast.ops.conv.settings import Conv, Rounding, conv_flops
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import private_op
 from mmvto_fast.ops.quantize.api import QUANTIZE
 from mmvto_fast.ops.quantize.reference import LEAST_PEAK
-from mmvto_fast.ops.tensors import unit_strides
+from mmvto_fast.ops.tensors import for_launch, forward_results, input_gradient_results, is_dense, unit_strides
 
 LAUNCHERS: dict[str, Any] = {"reference": int8_reference, "cpu": native.CpuInt8(), "triton": triton.Int8}
 applies_norm, rebuilds_input = True, False
@@ -81,13 +74,9 @@ def input_gradient(
     return grad, None if coefficients is None else sums, None
 
 
-def weight_gradient(
-    conv: Conv, grad_y: Any, x: Any, coefficients: Any, weight: Tensor, held: Tensor | None
-) -> Tensor | None:
-    grad = new_weight_gradient(weight) if held is None else held
+def weight_gradient(conv: Conv, grad_y: Any, x: Any, coefficients: Any, grad: Tensor, adds: bool) -> None:
     maps = *ranged(conv, grad_y), *ranged(conv, x, coefficients)
-    int8_weight_gradient(*maps, coefficients, grad, held is not None, conv.form, conv.backend)
-    return grad if held is None else None
+    int8_weight_gradient(*maps, coefficients, grad, adds, conv.form, conv.backend)
 
 
 def _rounded_for_good(weight: Tensor, ranges: Tensor, backend: str) -> list[Tensor]:

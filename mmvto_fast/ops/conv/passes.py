@@ -26,20 +26,21 @@ import torch
 from torch import Tensor
 
 from mmvto_fast.ops.conv import int8, library, native, triton
-from mmvto_fast.ops.conv.results import (
-    for_launch,
-    forward_results,
-    input_gradient_results,
-    is_dense,
-    new_map,
-    new_weight_gradient,
-)
 from mmvto_fast.ops.conv.settings import Conv, conv_flops
 from mmvto_fast.ops.costs import nbytes
 from mmvto_fast.ops.dispatch import Family, private_op
 from mmvto_fast.ops.norm.api import Norm, NormParameters, norm_forward, norm_gradients
 from mmvto_fast.ops.quantize.api import from_eight_bits, select_quantizer, to_eight_bits
-from mmvto_fast.ops.tensors import check_tensor, conv_result_shape, unit_strides
+from mmvto_fast.ops.tensors import (
+    check_tensor,
+    conv_result_shape,
+    for_launch,
+    forward_results,
+    input_gradient_results,
+    is_dense,
+    new_map,
+    unit_strides,
+)
 from mmvto_fast.ops.torch_internals import has_gradient_hooks
 
 _accumulating: list[None] = []  # not thread-local: a GPU's backward pass runs on a thread of autograd's
@@ -68,16 +69,6 @@ class _Own:
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         grad, sums, activated = conv_input_gradient(grad_y, weight, x, coefficients, rebuild, conv.form, conv.backend)
         return grad, None if coefficients is None else sums, activated if rebuild else None
-
-    def weight_gradient(
-        self, conv: Conv, grad_y: Tensor, x: Tensor, coefficients: Any, weight: Tensor, held: Tensor | None
-    ) -> Tensor | None:
-        if held is not None:
-            conv_weight_gradient(grad_y, x, coefficients, held, True, conv.form, conv.backend)
-            return None
-        grad = new_weight_gradient(weight)
-        conv_weight_gradient(grad_y, x, coefficients, grad, False, conv.form, conv.backend)
-        return grad
 
 
 CONV: Family[Any] = Family(
@@ -220,7 +211,34 @@ def input_gradient(conv: Conv, grad_y: Tensor, weight: Tensor, prepared: Tensor 
 
 
 def weight_gradient(conv: Conv, grad_y: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
-    return _backend(conv).weight_gradient(conv, grad_y, x.to(conv.dtype), None, weight, _gradient_to_add_to(weight))
+    return _weight_gradient(conv, grad_y, x.to(conv.dtype), None, weight, _gradient_to_add_to(weight))
+
+
+def _weight_gradient(
+    conv: Conv, grad_y: Any, x: Any, coefficients: Any, weight: Tensor, held: Tensor | None
+) -> Tensor | None:
+    if conv.backend == "library":
+        return library.weight_gradient(conv, grad_y, x, coefficients, weight, held)
+    grad = new_weight_gradient(weight) if held is None else held
+    if conv.int8:
+        int8.weight_gradient(conv, grad_y, x, coefficients, grad, held is not None)
+    else:
+        conv_weight_gradient(grad_y, x, coefficients, grad, held is not None, conv.form, conv.backend)
+    return grad if held is None else None
+
+
+def new_weight_gradient(weight: Tensor) -> Tensor:
+    """Asking for strides in a traced backward pass would make torch.compile make every gradient contiguous."""
+    return empty_weight_gradient(weight) if torch.compiler.is_compiling() else _empty_like(weight)
+
+
+def _empty_like(weight: Tensor) -> Tensor:
+    return torch.empty_like(weight) if is_dense(weight) else weight.new_empty(weight.shape)
+
+
+@private_op(fake=_empty_like)
+def empty_weight_gradient(weight: Tensor) -> Tensor:
+    return _empty_like(weight)
 
 
 def bias_gradient(conv: Conv, grad_y: Tensor) -> Tensor:
@@ -292,7 +310,7 @@ class NormThenConv(NamedTuple):
             return grad_x, grads, None
         if not backend.rebuilds_input:
             held = _gradient_to_add_to(weight)
-            return grad_x, grads, backend.weight_gradient(conv, operand, source, coefficients, weight, held)
+            return grad_x, grads, _weight_gradient(conv, operand, source, coefficients, weight, held)
         [activated] = [one for one in (kept.activated, from_conv, from_norm) if one is not None]
         return grad_x, grads, weight_gradient(conv, grad_y, activated, weight)
 
