@@ -71,7 +71,14 @@ def test_fusion_keeps_the_traffic_under_a_third_of_eagers():
 
 
 @pytest.mark.parametrize(
-    ("backend", "level"), [*(("auto", level) for level in RECOMPUTE_LEVELS), ("reference", "none")]
+    ("backend", "level"),
+    [
+        *(
+            pytest.param("auto", level, marks=[pytest.mark.large] * (level in ("none", "block")))
+            for level in RECOMPUTE_LEVELS
+        ),
+        ("reference", "none"),
+    ],
 )
 def test_the_count_is_within_a_tenth_of_a_real_pass(backend, level):
     config, resolution, garments = PRESETS["small"], (256, 256), (2,)
@@ -125,7 +132,7 @@ def test_what_fit_picks_fits_and_keeps_what_is_fixed(gib, batch_size, level):
 
 def test_a_budget_that_nothing_fits_says_what_the_least_is():
     with pytest.raises(ValueError, match=r"no settings fit in 6.0 GiB: the leanest need 8\.\d GiB"):
-        fit(PAPER, 6 * GIB)
+        fit(replace(PAPER, recompute="max", quantize="saved"), 6 * GIB, ["recompute", "quantize"])
 
 
 def test_the_command_prints_a_table_or_json():

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 FAMILIES = sorted(path.stem.removesuffix("_kernels") for path in ROOT.glob("benchmarks/static/*_kernels.py"))
 CUDA_FAMILIES = [family for family in FAMILIES if family.startswith("cuda_")]
 # Hopper, and a consumer card with little shared memory. Each further one costs over a minute of compiling.
-ALWAYS_COMPILED = (90, 89)
+ALWAYS_COMPILED = (90,)
 
 
 def report(families, architectures, *flags):

@@ -116,7 +116,12 @@ def open_person(person: subjects.Person, resolution: tuple[int, int]) -> PersonP
     if isinstance(person, PlainPhoto):
         return annotated_person(person)
     path = subjects.unannotated_path(person)
-    return subjects.open_person(person, resolution) if path is None else annotated_person(PlainPhoto(path))
+    if path is None:
+        return subjects.open_person(person, resolution)
+    try:
+        return annotated_person(PlainPhoto(path))
+    except ModelError as error:
+        raise ModelError(f"{path} has no --parse-map, --labels and --keypoints, and {error}") from error
 
 
 def open_garment(garment: subjects.Garment, kind: str, resolution: tuple[int, int]) -> GarmentPhoto:

@@ -14,7 +14,7 @@ from tests.cuda.emulator.build import CSRC, compiled, link
 from tests.cuda.emulator.client import Client, SanitizerError
 from tests.ops.attention_cases import assert_attention_right, qkv
 from tests.ops.conv_cases import assert_norm_conv_right, norm_conv_inputs
-from tests.support.devices import HAS_GPU
+from tests.support.devices import HAS_GPU, first_always
 
 pytestmark = pytest.mark.xdist_group("cuda_emulator")
 
@@ -53,7 +53,7 @@ NORM_FAULTS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("fault", NORM_FAULTS)
+@pytest.mark.parametrize("fault", first_always(NORM_FAULTS))
 def test_a_sanitizer_reports(plant, fault):
     *change, report = NORM_FAULTS[fault]
     plant("norm", *change)

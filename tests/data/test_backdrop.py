@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from mmvto_fast.data.preprocess.backdrop import off_backdrop
 from mmvto_fast.data.preprocess.masks import dilated
+from tests.support.devices import first_always
 
 HEIGHT, WIDTH = 256, 192
 OUTLINE = np.array([(60, 40), (132, 40), (170, 90), (140, 100), (140, 220), (52, 220), (52, 100), (22, 90)])
@@ -50,7 +51,7 @@ def overlap(picture, want):
 
 
 @pytest.mark.parametrize("garment", ["coloured", "white", "white with a print", "with a shadow", "off the edge"])
-@pytest.mark.parametrize("shading", SHADINGS)
+@pytest.mark.parametrize("shading", first_always(reversed(SHADINGS), 2))
 def test_a_garment_is_cut_out_of_a_studio_backdrop(shading, garment):
     """The measurement in docs/data.md."""
     assert min(overlap(*product_photo(shading, garment, np.random.default_rng(seed))) for seed in range(3)) >= 0.95

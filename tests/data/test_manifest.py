@@ -106,6 +106,7 @@ def test_a_training_target_must_show_the_garment_that_it_is_given(folder):
         opened(folder, row(person=person_entry("ann") | {"parse_map": "bare.png"}))[0]
 
 
+@pytest.mark.large
 def test_embeddings_match_a_garment_across_wearers_and_no_other():
     """The measurement in docs/data.md."""
     embeddings = []

@@ -37,6 +37,7 @@ def test_nothing_is_rounded_where_no_backward_pass_follows():
     assert twins.ops_run(model.requires_grad_(False), *mixed_batch())["to_eight_bits"] == 0
 
 
+@pytest.mark.large
 def test_it_compiles_as_one_graph_for_every_outfit():
     torch.compiler.reset()
     config = mf.UDiTConfig((8,), (1,), dit_depth=1, dit_width=16, heads=2, embedding_width=8)

@@ -6,8 +6,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import mmvto_fast as mf
 from mmvto_fast.nn.blocks import DiTBlock, ResBlock
-from mmvto_fast.nn.execution import RECOMPUTE_LEVELS
 from tests.model.common import assert_same, mixed_batch, random_model, results
+from tests.support.devices import first_always
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def compiled(model, names, backend):
 BLOCKS = ("image_encoder.levels.0.1", "garment_encoder.levels.1.0", "dit.blocks.1")
 
 
-@pytest.mark.parametrize("recompute", RECOMPUTE_LEVELS)
+@pytest.mark.parametrize("recompute", first_always(["cheap", "block", "none", "max"], 2))
 def test_blocks_trace_whole(recompute):
     model = compiled(random_model("auto", recompute), BLOCKS, "aot_eager")
     assert_same(results(model, *mixed_batch()), results(random_model("reference"), *mixed_batch()))

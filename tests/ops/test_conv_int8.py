@@ -15,7 +15,7 @@ from mmvto_fast.ops.conv.reference import conv_formula, norm_conv_formula
 from mmvto_fast.ops.conv.settings import Conv
 from mmvto_fast.ops.quantize.api import QUANTIZE
 from tests.ops.conv_cases import OWN_BACKENDS, conv_inputs, norm_conv_inputs
-from tests.support.devices import DTYPES, device_for, threads
+from tests.support.devices import DTYPES, device_for, slow_if_interpreted, threads
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
@@ -142,7 +142,7 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", slow_if_interpreted(BACKENDS))
 @pytest.mark.parametrize("form", ["3x3", "linear"])
 @pytest.mark.parametrize("name", HARD)
 def test_hard_inputs(backend, form, name):
@@ -188,7 +188,7 @@ def test_nor_is_one_through_a_norm(backend, value):
     assert not any((a.isfinite() & ~b.isfinite()).any() for a, b in zip(got, want, strict=True))
 
 
-@pytest.mark.parametrize("backend", OWN_BACKENDS)
+@pytest.mark.parametrize("backend", slow_if_interpreted(OWN_BACKENDS))
 def test_the_longest_sums_do_not_overflow(backend, monkeypatch):
     """Every code is at its greatest, over the widest layer and over more pixels than int32 could sum."""
     ones = functools.partial(torch.ones, device=device_for(backend))

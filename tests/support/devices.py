@@ -31,3 +31,13 @@ def backends(*names):
     built = pytest.mark.skipif(not _C.CUDA_ARCHITECTURES, reason="mmvto_fast was built without nvcc")
     marks = {"cuda": [pytest.mark.gpu, built], "flash_attn": [pytest.mark.gpu]}
     return [pytest.param(name, marks=marks.get(name, [])) for name in names]
+
+
+def slow_if_interpreted(names):
+    """Test parameters, of which `triton` needs a GPU or --large."""
+    return [pytest.param(name, marks=[pytest.mark.large] * (name == "triton" and not HAS_GPU)) for name in names]
+
+
+def first_always(values, count=1):
+    """Test parameters, of which the later ones run with --large."""
+    return [pytest.param(value, marks=[pytest.mark.large] * (i >= count)) for i, value in enumerate(values)]

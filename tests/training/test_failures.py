@@ -10,6 +10,7 @@ import pytest
 from mmvto_fast.data import DataError, Procedural
 from mmvto_fast.training import held_out, learner, loop, sheets
 from mmvto_fast.training import step as step_module
+from tests.support.devices import first_always
 from tests.training.launching import Launch, assert_same_run, assert_same_to_rounding, checkpoints, rows, train_here
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("on_cpu")]
@@ -55,7 +56,7 @@ def test_the_finished_steps_are_saved_and_exported(out, recipe, unbroken, monkey
     assert_same_run(out, unbroken)
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize("mode", first_always(["fsdp", "ddp"]))
 @pytest.mark.parametrize(("failure", "cause"), [(VANISHED, "a.jpg"), (BROKEN, "fell off")], ids=["data", "exception"])
 def test_so_they_are_when_one_rank_of_two_fails(out, recipe, unbroken, start, mode, failure, cause):
     output = Launch(out, *recipe, "--parallel", mode, ranks=2, prepare=_FromStepThree(*failure, rank="1")).finish(1)

@@ -108,6 +108,7 @@ def test_fsdps_move_of_the_inputs_does_not_reach_the_conditions():
     assert disclosed is conditions
 
 
+@pytest.mark.large
 def test_compiled_blocks_stop_compiling_as_garment_counts_vary(start):
     graphs = []
 
