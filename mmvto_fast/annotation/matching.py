@@ -33,7 +33,7 @@ def appearance(models: Models, garment: GarmentPhoto) -> Appearance:
     box, mask = Box.around(garment.mask), Image.fromarray(garment.mask).convert("L")
     on_grey = Image.composite(garment.picture, Image.new("RGB", mask.size, GREY), mask)
     features = models.patch_features(on_grey.crop(box).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
-    cover = torch.from_numpy(np.array(mask.crop(box).resize(features.shape[:2], Image.Resampling.BOX)))
+    cover = torch.from_numpy(np.array(mask.crop(box).resize(list(features.shape[:2]), Image.Resampling.BOX)))
     patches = features[cover >= 0.95 * cover.max()]
     return Appearance(F.normalize(patches, dim=1), torch.from_numpy(colours.embedding(garment)))
 

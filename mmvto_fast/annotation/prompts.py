@@ -140,10 +140,10 @@ def parse_person(prompter: Prompter, keypoints: Keypoints, kinds: Collection[str
         body.segment(place[None], body.visible([*face[:1], *chest[-1:]]), body.visible([*chest[-1:], *face[:1]]))
         for place in places[body.holds(person, places)]
     ]
-    if locks := [
+    if hair := [
         logits for logits, score in locks if score > LEAST_SCORE and (logits > 0).sum() < (person > 0).sum() / 3
     ]:
-        layers[HAIR] = torch.stack(locks).amax(0)
+        layers[HAIR] = torch.stack(hair).amax(0)
     feet = [body.segment(body.along([leg], 1.15), body.along([leg], 0.5), lap) for leg in _LEGS]
     for label, parts in ((ARM, bare), (SHOE, [logits for logits, score in feet if score > LEAST_SCORE])):
         if parts:
@@ -215,9 +215,9 @@ def lay_flat_mask(prompter: Prompter) -> Mask:
     rough += garments(
         [Candidate(-logits, score) for logits, score in prompter.candidates(np.array(corners), list(middle))]
     )
-    if not (rough := [mask for mask, score in rough if score > LEAST_SCORE]):
+    if not (sure := [mask for mask, score in rough if score > LEAST_SCORE]):
         raise Unsure("the segmenter finds no one garment on a backdrop")
-    whole = max(rough, key=np.count_nonzero)
+    whole = max(sure, key=np.count_nonzero)
     box = Box(*(np.array(Box.around(whole)) * size.max() / max(working)).round().astype(int).tolist())
     fine = [mask for mask, _ in garments(prompter.candidates(middle[:0], (), box))]
     agreement = [np.count_nonzero(mask & whole) / np.count_nonzero(mask | whole) for mask in fine]

@@ -23,7 +23,7 @@ INCEPTION_FEATURES, INCEPTION_SIDE = 2048, 299
 def clean_resized(picture: Tensor) -> Tensor:
     """As clean-fid resizes [3, H, W] uint8: Pillow's bicubic filter on each channel in fp32, clipped, not rounded."""
     size, channels = (INCEPTION_SIDE,) * 2, map(Image.fromarray, picture.cpu().float().numpy())
-    resized = np.stack([channel.resize(size, Image.Resampling.BICUBIC) for channel in channels])
+    resized = np.stack([np.asarray(channel.resize(size, Image.Resampling.BICUBIC)) for channel in channels])
     return torch.from_numpy(resized).clamp(0, 255).to(picture.device)
 
 
